@@ -1,0 +1,1 @@
+"""Dataset readers, order, augmentation and batching. Internal."""

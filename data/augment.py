@@ -1,0 +1,115 @@
+"""Geometric augmentation of detection samples: flips, scale, shift and mosaic."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from halfstep.data.canvas import Pixels
+from halfstep.data.colour import draw_colour_map
+from halfstep.data.dataset import Split
+from halfstep.data.fitted_images import FittedImages
+
+_LEAST_VISIBLE_SHARE = 0.25  # A box with less of its area left is too little to recognise.
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """The `data.augment` keys. The defaults change nothing."""
+
+    flip: float = 0
+    flip_vertical: float = 0
+    scale: float = 0
+    shift: float = 0
+    mosaic: float = 0
+    brightness: float = 0
+    contrast: float = 0
+    saturation: float = 0
+    hue: float = 0
+
+
+class Sample(NamedTuple):
+    pixels: Pixels
+    boxes: NDArray[np.float32]  # (K, 4) on the canvas
+    labels: NDArray[np.int64]  # (K,)
+    colour_map: NDArray[np.float32]  # (3, 4)
+    cropped_boxes: int
+
+
+@dataclass(frozen=True)
+class Augmenter:
+    split: Split
+    images: FittedImages
+    settings: Augmentation
+
+    def sample(self, index: int, rng: np.random.Generator) -> Sample:
+        """Image `index` on the canvas, alone or in a mosaic. All chance comes from `rng`."""
+        settings = self.settings
+        pixels = self.images.canvas.blank()
+        extent = np.array(pixels.shape[1::-1])
+        # A piece: its image, the window it shows in, and which point of it is pinned where.
+        if rng.random() < settings.mosaic:
+            pin = np.round(extent * rng.uniform(0.3, 0.7, 2)).astype(np.int64)
+            members = rng.permutation([index, *rng.integers(len(self.split), size=3)])
+            corners = np.array([[0, 0], [0, 1], [1, 0], [1, 1]])
+            pieces = [
+                (member, np.r_[np.where(corner, 0, pin), np.where(corner, pin, extent)], corner)
+                for member, corner in zip(members, corners, strict=True)
+            ]
+        else:
+            pin = extent * (0.5 + rng.uniform(-settings.shift, settings.shift, 2))
+            pieces = [(index, np.r_[0, 0, extent], np.array([0.5, 0.5]))]
+
+        boxes, labels, visible = [], [], []
+        for member, window, pinned_point in pieces:
+            image, whole = self._flip_and_scale(member, rng)
+            origin = np.floor(pin - pinned_point * image.shape[1::-1]).astype(np.int64)
+            _paste(pixels, image, origin, window)
+            clipped = (whole + np.tile(origin, 2)).clip(window[[0, 1, 0, 1]], window[[2, 3, 2, 3]])
+            boxes.append(clipped.astype(np.float32))
+            labels.append(self.split.objects(member).labels)
+            visible.append(_area(clipped) > _LEAST_VISIBLE_SHARE * _area(whole))
+
+        kept = np.concatenate(visible)
+        colour_map = draw_colour_map(
+            rng, settings.brightness, settings.contrast, settings.saturation, settings.hue
+        )
+        kept_boxes, kept_labels = np.concatenate(boxes)[kept], np.concatenate(labels)[kept]
+        return Sample(pixels, kept_boxes, kept_labels, colour_map, int((~kept).sum()))
+
+    def _flip_and_scale(
+        self, index: int, rng: np.random.Generator
+    ) -> tuple[Pixels, NDArray[np.float32]]:
+        image = self.images[index]
+        fitted = np.array(image.shape[1::-1])
+        factor = (1 + self.settings.scale) ** rng.uniform(-1, 1)
+        width, height = size = np.maximum(1, np.round(fitted * factor)).astype(np.int64)
+        if (size != fitted).any():
+            resized = Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR)
+            image = np.asarray(resized)
+        scale = self.images.scales[index] * size / fitted
+        boxes = (self.split.objects(index).boxes * np.tile(scale, 2)).astype(np.float32)
+        if rng.random() < self.settings.flip:
+            image = image[:, ::-1]
+            boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
+        if rng.random() < self.settings.flip_vertical:
+            image = image[::-1]
+            boxes[:, [1, 3]] = height - boxes[:, [3, 1]]
+        return image, boxes
+
+
+def _paste(
+    pixels: Pixels, image: Pixels, origin: NDArray[np.int64], window: NDArray[np.int64]
+) -> None:
+    """Put the image's top left at `origin`, and copy what falls inside `window`."""
+    start = np.maximum(origin, window[:2])
+    end = np.maximum(start, np.minimum(origin + image.shape[1::-1], window[2:]))
+    (x0, y0), (x1, y1) = start - origin, end - origin
+    pixels[start[1] : end[1], start[0] : end[0]] = image[y0:y1, x0:x1]
+
+
+def _area(boxes: NDArray[np.float32]) -> NDArray[np.float32]:
+    area: NDArray[np.float32] = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
+    return area

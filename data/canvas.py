@@ -1,0 +1,53 @@
+"""The fixed frame that every image of a run is fitted into."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Resize = Literal["letterbox", "stretch"]
+Pixels = NDArray[np.uint8]  # (H, W, 3), RGB
+
+_PADDING_GREY = 128
+_FITTING_PERCENTILE = 90  # A few odd images shrink rather than widen the canvas for all.
+
+
+@dataclass(frozen=True)
+class Canvas:
+    width: int
+    height: int
+    resize: Resize
+
+    @classmethod
+    def for_images(
+        cls, sizes: NDArray[np.int64], longest: int, stride: int, resize: Resize
+    ) -> Self:
+        """The smallest canvas with that longest side to hold most of the (N, 2) image sizes."""
+        if resize == "stretch":
+            return cls(longest, longest, resize)
+        shares = np.percentile(
+            sizes / sizes.max(axis=1, keepdims=True), _FITTING_PERCENTILE, axis=0
+        )
+        width, height = (stride * math.ceil(max(1, round(longest * s)) / stride) for s in shares)
+        return cls(width, height, resize)
+
+    def fit(self, sizes: NDArray[np.int64]) -> NDArray[np.int64]:
+        """(..., 2) widths and heights of images → their sizes on this canvas."""
+        scale = np.array([self.width, self.height]) / sizes
+        if self.resize == "letterbox":
+            scale = scale.min(axis=-1, keepdims=True)
+        fitted: NDArray[np.int64] = np.maximum(1, np.round(sizes * scale)).astype(np.int64)
+        return fitted
+
+    def blank(self) -> Pixels:
+        return np.full((self.height, self.width, 3), _PADDING_GREY, np.uint8)
+
+    def centre(self, image: Pixels) -> tuple[Pixels, tuple[int, int]]:
+        """A fitted image in the middle of the canvas, and its left and top there."""
+        height, width, _ = image.shape
+        left, top = (self.width - width) // 2, (self.height - height) // 2
+        pixels = self.blank()
+        pixels[top : top + height, left : left + width] = image
+        return pixels, (left, top)

@@ -1,0 +1,61 @@
+"""A split's images at their size on the canvas: decoded once and kept, or decoded at each use."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from halfstep.data.canvas import Canvas, Pixels
+from halfstep.data.dataset import ImageSource
+from halfstep.data.image_files import Size
+from halfstep.errors import InputError, bulleted
+
+_DECODING_THREADS = 8
+
+
+class FittedImages:
+    """Gives the same pixels whether or not it keeps them."""
+
+    def __init__(self, source: ImageSource, sizes: NDArray[np.int64], canvas: Canvas) -> None:
+        self.canvas = canvas
+        self._source = source
+        self._fitted = canvas.fit(sizes)
+        self.scales = (self._fitted / sizes).astype(
+            np.float32
+        )  # (N, 2): canvas pixels per original
+        self._offsets = np.concatenate([[0], np.cumsum(3 * self._fitted.prod(axis=1))])
+        self._kept: NDArray[np.uint8] | None = None
+
+    def __len__(self) -> int:
+        return len(self._fitted)
+
+    def __getitem__(self, index: int) -> Pixels:
+        size = Size(*self._fitted[index].tolist())
+        if self._kept is None:
+            return np.asarray(
+                self._source.read(index, size).resize(size, Image.Resampling.BILINEAR)
+            )
+        flat = self._kept[self._offsets[index] : self._offsets[index + 1]]
+        return flat.reshape(size.height, size.width, 3)
+
+    @property
+    def total_bytes(self) -> int:
+        return int(self._offsets[-1])
+
+    def keep_in_memory(self) -> None:
+        """Decode everything now, into one array that forked workers share."""
+        kept = np.empty(self.total_bytes, np.uint8)
+
+        def decode(index: int) -> str | None:
+            try:
+                kept[self._offsets[index] : self._offsets[index + 1]] = self[index].ravel()
+            except InputError as problem:
+                return str(problem)
+            return None
+
+        with ThreadPoolExecutor(_DECODING_THREADS) as pool:
+            problems = [problem for problem in pool.map(decode, range(len(self))) if problem]
+        if problems:
+            raise InputError(f"These images are damaged:\n{bulleted(problems)}")
+        self._kept = kept

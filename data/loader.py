@@ -1,0 +1,76 @@
+"""Building batches ahead of their use, in worker processes."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import warnings
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from halfstep.errors import InputError
+
+
+class Batches(Protocol):
+    def __getitem__(self, number: int, /) -> dict[str, Tensor]: ...
+
+
+def load(
+    batches: Batches, numbers: range, *, workers: int, pin_memory: bool
+) -> Generator[dict[str, Tensor], None, None]:
+    """The batches with those numbers, in order. Closing the generator ends the workers."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
+        loader = DataLoader(
+            _InputErrorsAsValues(batches),
+            batch_size=None,
+            sampler=numbers,
+            num_workers=min(workers, len(numbers)),
+            pin_memory=pin_memory,
+            worker_init_fn=_live_and_die_with_parent,
+            generator=torch.Generator(),  # or it would draw from the global one
+        )
+        loading = iter(loader)
+    try:
+        for batch in loading:
+            if isinstance(batch, InputError):
+                raise batch
+            yield batch
+    finally:
+        # Workers ignore SIGTERM, so any left to the interpreter's exit would hang it.
+        if loader.num_workers:
+            loading._shutdown_workers()  # type: ignore[attr-defined]
+
+
+@dataclass
+class _InputErrorsAsValues(Dataset[dict[str, Tensor] | InputError]):
+    """DataLoader would paste a worker's traceback into the message."""
+
+    batches: Batches
+
+    def __getitem__(self, number: int) -> dict[str, Tensor] | InputError:
+        try:
+            return self.batches[number]
+        except InputError as error:
+            return error
+
+
+def _live_and_die_with_parent(_worker: int) -> None:
+    """Outlast a signal to the whole process group, since the parent still has an update to finish.
+
+    Leave as soon as the parent is gone, since a forked worker also holds the run folder's lock.
+    """
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+    def leave_after_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(0)
+
+    threading.Thread(target=leave_after_parent, daemon=True).start()
