@@ -1,0 +1,1 @@
+"""The update, the loop and what surrounds them. Knows no model, dataset or Hydra. Internal."""

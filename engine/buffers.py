@@ -1,0 +1,41 @@
+"""Undoing what a forward pass does to a model's buffers."""
+
+import torch
+from torch import Tensor, nn
+
+
+class BufferSnapshot:
+    def __init__(self, model: nn.Module) -> None:
+        # By owner and name, since a module may replace a buffer instead of changing it in place.
+        self._slots = [
+            (module, name)
+            for module in model.modules()
+            for name, _ in module.named_buffers(recurse=False)
+        ]
+        # Float buffers come first, so that each group copies in a few fused kernels.
+        self._slots.sort(key=lambda slot: not getattr(*slot).is_floating_point())
+        buffers = self._buffers()
+        self._copies = [buffer.clone() for buffer in buffers]
+        self._floats = sum(buffer.is_floating_point() for buffer in buffers)
+        # A buffer that starts non-finite, such as a mask, is meant to be.
+        self._watched = [i for i in range(self._floats) if buffers[i].isfinite().all()]
+
+    def take(self) -> None:
+        self._copy(self._copies, self._buffers())
+
+    def restore(self) -> None:
+        self._copy(self._buffers(), self._copies)
+
+    def watched(self) -> list[Tensor]:
+        """The buffers that a healthy forward pass leaves finite."""
+        buffers = self._buffers()
+        return [buffers[index] for index in self._watched]
+
+    def _buffers(self) -> list[Tensor]:
+        return [getattr(module, name) for module, name in self._slots]
+
+    @torch.no_grad()
+    def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+        for group in (slice(self._floats), slice(self._floats, None)):
+            if targets[group]:
+                torch._foreach_copy_(targets[group], sources[group])

@@ -1,0 +1,82 @@
+"""The checkpoint format, and reading it without trusting it."""
+
+import pickle
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from halfstep.errors import InputError, first_line
+
+FORMAT = 1
+
+Checkpoint = dict[str, Any]
+
+_PARTS = {
+    "step": int,
+    "config": dict,
+    "data": dict,
+    "progress": dict,
+    "model": dict,
+    "optimizer": dict,
+    "releases": dict,
+}
+
+
+class DamagedFileError(InputError):
+    """The file is not what was written, so another checkpoint may stand in for it."""
+
+
+def read_torch_file(path: Path, *, verify: bool = True) -> Any:
+    """Tensors and plain values only: nothing that the file names is run."""
+    try:
+        is_archive = zipfile.is_zipfile(path)
+        if is_archive and verify:
+            _verify(path)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
+    except PermissionError as error:
+        raise InputError(f"{path}: cannot be read ({first_line(error)}).") from None
+    except Exception as error:  # Damage surfaces as almost any type.
+        named = re.search(r"GLOBAL (\S+)", str(error))
+        if isinstance(error, pickle.UnpicklingError) and named:
+            raise InputError(
+                f"{path}: holds a Python object ({named[1]}), and opening that could run code. "
+                "Where you trust the file, save its state_dict() alone, and use that."
+            ) from None
+        raise DamagedFileError(f"{path} is damaged, or is not a PyTorch file.") from None
+
+
+def is_checkpoint(content: Any) -> bool:
+    return isinstance(content, dict) and isinstance(content.get("format"), int)
+
+
+def read_checkpoint(path: Path, *, verify: bool = True) -> Checkpoint:
+    return check_format(read_torch_file(path, verify=verify), path)
+
+
+def check_format(content: Any, path: Path) -> Checkpoint:
+    if not is_checkpoint(content):
+        raise InputError(
+            f"{path}: is not a halfstep checkpoint, so it has no run to continue. To start a new "
+            "run from its weights, pass it as weights=."
+        )
+    if content["format"] > FORMAT:
+        raise InputError(
+            f"{path}: has checkpoint format {content['format']}, and this halfstep reads up to "
+            f"{FORMAT}. Upgrade halfstep to the newer version that wrote it."
+        )
+    for name, kind in _PARTS.items():
+        if not isinstance(content.get(name), kind):
+            raise DamagedFileError(f"{path} is damaged: it has no '{name}'.")
+    return dict(content)
+
+
+def _verify(path: Path) -> None:
+    """torch.load checks no CRC, and would accept a flipped bit."""
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+        # A file saved with torch's CRCs switched off has only zeros to compare with.
+        if any(member.CRC for member in members) and archive.testzip() is not None:
+            raise zipfile.BadZipFile

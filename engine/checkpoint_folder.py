@@ -1,0 +1,89 @@
+"""A run's `checkpoints/` folder: what it holds, and which file to trust."""
+
+import logging
+import re
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from halfstep.engine.checkpoint_file import Checkpoint, DamagedFileError, read_checkpoint
+from halfstep.errors import InputError, bulleted
+from halfstep.files import PARTIAL_SUFFIX, replacing
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class CheckpointFolder:
+    path: Path
+
+    @property
+    def last(self) -> Path:
+        return self.path / "last.pt"
+
+    @property
+    def best(self) -> Path:
+        return self.path / "best.pt"
+
+    def numbered(self, step: int) -> Path:
+        return self.path / f"step-{step}.pt"
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-([1-9]\d*)\.pt", file.name) for file in self.path.glob("*.pt"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def files(self) -> list[Path]:
+        numbered = [self.numbered(step) for step in reversed(self.steps())]
+        return [file for file in (self.last, *numbered, self.best) if file.is_file()]
+
+    def write(self, checkpoint: Checkpoint, targets: Sequence[Path]) -> None:
+        """Whole copies rather than links, so that damage to one file spares the others."""
+        self.path.mkdir(exist_ok=True)
+        first, *others = targets
+        with replacing(first) as partial, partial.open("wb") as file:
+            torch.save(checkpoint, file)
+        for target in others:
+            with replacing(target) as partial:
+                shutil.copyfile(first, partial)
+
+    def prune(self, step: int, keep: int) -> None:
+        """Files past `step` are damaged ones that the run fell back from, and do not count."""
+        earlier = [each for each in self.steps() if each <= step]
+        for each in earlier[: max(0, len(earlier) - keep)]:
+            self.numbered(each).unlink(missing_ok=True)
+
+    def remove_partial_files(self) -> None:
+        for file in self.path.glob(f"*.pt{PARTIAL_SUFFIX}"):
+            file.unlink()
+
+    def read_newest(self) -> tuple[Path, Checkpoint] | None:
+        """The newest checkpoint that is whole, naming damaged ones. None if there are no files."""
+        newest: tuple[Path, Checkpoint] | None = None
+        damage = []
+        for file in self.files():
+            if newest and self._stated_step(file) <= newest[1]["step"]:
+                continue
+            try:
+                newest = file, read_checkpoint(file)
+            except DamagedFileError as error:
+                damage.append(str(error))
+        if damage and not newest:
+            raise InputError(
+                f"No checkpoint of this run is whole:\n{bulleted(damage)}\n"
+                "Restore one from a backup, or start again with a new run_dir."
+            )
+        if damage and newest:
+            log.warning(f"{' '.join(damage)} Falling back to {newest[0].name}.")
+        return newest
+
+    def _stated_step(self, file: Path) -> int:
+        """Without reading the whole file."""
+        if file not in (self.last, self.best):
+            return int(file.stem.removeprefix("step-"))
+        with suppress(InputError):
+            return int(read_checkpoint(file, verify=False)["step"])
+        return 0

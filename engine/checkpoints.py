@@ -1,0 +1,124 @@
+"""When to save, and saving in the background from a consistent copy."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep.engine.checkpoint_file import FORMAT, Checkpoint
+from halfstep.engine.checkpoint_folder import CheckpointFolder
+from halfstep.engine.progress import Progress
+from halfstep.errors import RunError, first_line
+
+log = logging.getLogger(__name__)
+
+SAVED_MESSAGE = "Saved step"
+
+
+@dataclass(frozen=True)
+class SavePolicy:
+    enabled: bool = True
+    step_intervals: tuple[int, ...] = ()
+    every_seconds: float | None = None
+    keep: int = 2
+    keep_best: bool = True
+
+
+class Checkpoints:
+    def __init__(
+        self,
+        folder: CheckpointFolder,
+        policy: SavePolicy,
+        progress: Progress,
+        collect_state: Callable[[], dict[str, Any]],
+    ) -> None:
+        self._folder, self._policy = folder, policy
+        self._progress = progress
+        self._collect_state = collect_state
+        self._copies: dict[tuple[str, ...], Tensor] = {}
+        self._writer = ThreadPoolExecutor(max_workers=1)
+        self._writing: Future[str | None] | None = None
+        self._last_moment, self._last_time = self._moment(), time.monotonic()
+        folder.remove_partial_files()
+
+    def save_if_due(self) -> None:
+        """Holds training up only to copy the state, and for a save that is still being written."""
+        policy, step = self._policy, self._progress.step
+        if not policy.enabled or self._moment() == self._last_moment:
+            return
+        is_due = any(step % interval == 0 for interval in policy.step_intervals) or (
+            policy.every_seconds and time.monotonic() - self._last_time >= policy.every_seconds
+        )
+        if is_due or self._is_best():
+            self._start_saving(numbered=bool(is_due))
+
+    def save_or_fail(self) -> None:
+        if failure := self.save_if_possible():
+            raise RunError(
+                f"The final save failed ({failure}), so the work since the last checkpoint is "
+                f"lost. Free space in {self._folder.path}, then resume."
+            )
+
+    def save_if_possible(self) -> str | None:
+        """Save and wait. Returns why that failed, if it did."""
+        if not self._policy.enabled or self._progress.step == 0:
+            return None
+        self._start_saving(numbered=True)
+        return self.wait()
+
+    def wait(self) -> str | None:
+        writing, self._writing = self._writing, None
+        return writing.result() if writing else None
+
+    def _moment(self) -> tuple[int, int | None]:
+        return self._progress.step, self._progress.evaluated_step
+
+    def _is_best(self) -> bool:
+        return self._policy.keep_best and self._progress.best_step == self._progress.step
+
+    def _start_saving(self, *, numbered: bool) -> None:
+        self.wait()  # The copies are reused.
+        folder, step = self._folder, self._progress.step
+        # best.pt comes first, so that no file on disk speaks of a best one that a crash prevented.
+        targets = [folder.best] * self._is_best() + [folder.last]
+        if numbered and self._policy.keep:
+            targets.append(folder.numbered(step))
+        state = {"format": FORMAT, "step": step, "progress": self._progress.state_dict()}
+        checkpoint = self._copy(state | self._collect_state(), ())
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        self._last_moment = self._moment()
+        if numbered:
+            self._last_time = time.monotonic()
+        self._writing = self._writer.submit(self._write, checkpoint, targets)
+
+    def _copy(self, value: Any, path: tuple[str, ...]) -> Any:
+        """Into memory kept from the last save, which is several times faster than fresh memory."""
+        if isinstance(value, dict):
+            return {key: self._copy(each, (*path, key)) for key, each in value.items()}
+        if not isinstance(value, Tensor):
+            return value
+        if path not in self._copies:
+            self._copies[path] = torch.empty_like(value, device="cpu", pin_memory=value.is_cuda)
+        return self._copies[path].copy_(value, non_blocking=True)
+
+    def _write(self, checkpoint: Checkpoint, targets: list[Path]) -> str | None:
+        step = checkpoint["step"]
+        try:
+            self._folder.write(checkpoint, targets)
+            self._folder.prune(step, self._policy.keep)
+        except (OSError, RuntimeError) as error:
+            # torch.save answers a failed write with a RuntimeError that hides the cause.
+            cause = first_line(
+                error.__context__ if isinstance(error.__context__, OSError) else error
+            )
+            log.warning(f"Step {step:,} could not be saved ({cause}). Older checkpoints are kept.")
+            return cause
+        log.debug(f"{SAVED_MESSAGE} {step:,} as {', '.join(target.name for target in targets)}.")
+        return None

@@ -1,0 +1,65 @@
+"""Half precision at fp32's speed on CPUs that have no half-precision kernels.
+
+A tensor core rounds its inputs to half, accumulates in fp32 and rounds the result. Doing just that
+around fp32 kernels gives the same numerics, overflow and underflow included, in both directions.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+_PRODUCTS = frozenset(
+    {
+        *(F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
+        *(F.linear, torch.matmul, torch.mm, torch.bmm, torch.addmm, torch.baddbmm),
+        *(Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm),
+    }
+)
+
+
+def has_fast_kernels(dtype: torch.dtype) -> bool:
+    """Whether this CPU multiplies `dtype` in hardware. Merely converting it is slower than fp32."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.bfloat16:
+        return bool(torch.cpu._is_avx512_bf16_supported())
+    return bool(torch.cpu._is_amx_fp16_supported())
+
+
+class RoundedProducts(TorchFunctionMode):
+    """Inside CPU autocast, runs the products that it would run in half on fp32 kernels."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func not in _PRODUCTS or not _is_autocast(args[0] if args else None) or "out" in kwargs:
+            return func(*args, **kwargs)
+        rounded_args = [self._round(value) for value in args]
+        rounded_kwargs = {name: self._round(value) for name, value in kwargs.items()}
+        with torch.autocast("cpu", enabled=False):
+            return func(*rounded_args, **rounded_kwargs).to(self.dtype)
+
+    def _round(self, value: Any) -> Any:
+        return value.to(self.dtype).float() if _is_autocast(value) else value
+
+
+def _is_autocast(value: Any) -> bool:
+    return (
+        isinstance(value, Tensor)
+        and value.is_floating_point()
+        and value.dtype != torch.float64
+        and torch.is_autocast_enabled("cpu")
+    )

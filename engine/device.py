@@ -1,0 +1,90 @@
+"""Choosing a device, setting it up for speed, and moving things to it."""
+
+import ctypes
+import os
+import platform
+import sys
+
+import torch
+from torch import nn
+
+from halfstep.engine.contract import Batch
+from halfstep.errors import InputError
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's mallopt parameters
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cpu":
+        return device
+    count = torch.cuda.device_count()
+    if (device.index or 0) >= count:
+        way_out = f"cuda:0 to cuda:{count - 1}" if count else "device=cpu, or check the driver"
+        raise InputError(f"device={name}: PyTorch finds {count} CUDA devices here. Use {way_out}.")
+    return torch.device("cuda", device.index or 0)
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    threads = torch.get_num_threads()
+    return f"cpu ({threads} thread{'s' * (threads > 1)})"
+
+
+def set_up(device: torch.device, *, deterministic: bool) -> None:
+    """Set the process-wide switches, whatever an earlier run left them at."""
+    if device.type == "cpu":
+        _keep_freed_memory()
+        return
+    torch.cuda.set_device(device)
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(deterministic)
+    torch.backends.cudnn.benchmark = not deterministic
+
+
+def place(model: nn.Module, device: torch.device) -> None:
+    """Move a model to the device, with its 2-D kernels channels-last."""
+    model.to(device)
+    for weight in model.parameters():
+        if weight.ndim == 4:
+            weight.data = weight.data.to(memory_format=torch.channels_last)
+
+
+def micro_batches(batch: Batch, count: int, device: torch.device) -> list[Batch]:
+    """Up to `count` near-equal parts of a batch, none empty, copied without blocking."""
+    count = min(count, batch_length(batch))
+    pieces = [tensor.to(device, non_blocking=True).tensor_split(count) for tensor in batch.values()]
+    return [dict(zip(batch, piece, strict=True)) for piece in zip(*pieces, strict=True)]
+
+
+def batch_length(batch: Batch) -> int:
+    return len(next(iter(batch.values())))
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    signs = ("DefaultCPUAllocator", "CUDNN_STATUS_ALLOC_FAILED", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
+def peak_memory_gib(device: torch.device) -> float:
+    """Of the GPU's tensors, or else of this process. Zero where the system does not tell."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**30
+    if sys.platform == "win32":
+        return 0.0
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
+
+
+def _keep_freed_memory() -> None:
+    """Or glibc gives each large tensor back, and the next step faults it in page by page."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,0 +1,41 @@
+"""An exponential moving average of a model's weights and statistics."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from halfstep.engine.contract import Model
+
+_RAMP = 0.1  # Early on, the average spans only this share of the steps so far.
+
+
+class Ema:
+    def __init__(self, model: Model, horizon_steps: int) -> None:
+        self.model = copy.deepcopy(model).requires_grad_(False).eval()
+        self._horizon_steps = horizon_steps
+        self._averages = [getattr(*slot) for slot in _float_slots(self.model)]
+        self._live_slots = _float_slots(model)
+
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        values: list[Tensor] = [getattr(module, name) for module, name in self._live_slots]
+        weight = 1 / min(self._horizon_steps, 1 + _RAMP * step)
+        torch._foreach_lerp_(self._averages, values, weight)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.model.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state)
+
+
+def _float_slots(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """The owner and name of each tensor to average; a shared one once, and no infinite mask."""
+    slots = []
+    for path, tensor in (*model.named_parameters(), *model.named_buffers()):
+        owner, _, name = path.rpartition(".")
+        if tensor.is_floating_point() and not tensor.sum().isinf():
+            slots.append((model.get_submodule(owner), name))
+    return slots

@@ -1,0 +1,76 @@
+"""One setting decides both autocast and loss scaling."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from halfstep.engine.cpu_half import RoundedProducts, has_fast_kernels
+from halfstep.errors import InputError
+
+PrecisionName = Literal["fp32", "fp16", "bf16"]
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_FIRST_BF16_CAPABILITY = (8, 0)
+
+
+def choose_precision(name: PrecisionName | Literal["auto"], device: torch.device) -> PrecisionName:
+    if device.type != "cuda":
+        return "fp32" if name == "auto" else name
+    has_bf16 = torch.cuda.get_device_capability(device) >= _FIRST_BF16_CAPABILITY
+    if name == "bf16" and not has_bf16:
+        raise InputError(
+            f"precision=bf16: {torch.cuda.get_device_name(device)} has no bf16. Use precision=fp16."
+        )
+    if name == "auto":
+        return "bf16" if has_bf16 else "fp16"
+    return name
+
+
+class Precision:
+    def __init__(self, name: PrecisionName, device: torch.device) -> None:
+        self.name = name
+        self.device = device
+        self.dtype = _DTYPES[name]
+        self.is_half = name != "fp32"
+        self.is_emulated = (
+            self.is_half and device.type == "cpu" and not has_fast_kernels(self.dtype)
+        )
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """For one forward pass. Casts are not cached, so changed weights are always seen."""
+        if not self.is_half:
+            yield
+            return
+        with (
+            torch.autocast(self.device.type, self.dtype, cache_enabled=False),
+            RoundedProducts(self.dtype) if self.is_emulated else nullcontext(),
+        ):
+            yield
+
+
+@dataclass
+class LossScale:
+    """fp16's loss scale. It changes only when an update commits."""
+
+    value: float
+    floor: float
+    growth_interval: int
+    clean_updates: int = 0
+
+    CEILING = 2.0**24
+
+    def commit(self, value: float) -> None:
+        """Record that an update succeeded at `value`."""
+        self.clean_updates = self.clean_updates + 1 if value == self.value else 0
+        self.value = value
+        if self.clean_updates >= self.growth_interval:
+            self.value, self.clean_updates = min(2 * value, self.CEILING), 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"value": self.value, "clean_updates": self.clean_updates}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.value, self.clean_updates = state["value"], state["clean_updates"]

@@ -1,0 +1,167 @@
+"""What the user sees while a run trains, and what its logs keep."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from itertools import zip_longest
+from typing import Self
+
+import torch
+from rich import progress as bars
+from rich.cells import cell_len
+
+from halfstep.engine.contract import Batch, Evaluation
+from halfstep.engine.device import batch_length, peak_memory_gib
+from halfstep.engine.metrics_log import MetricsLog
+from halfstep.engine.progress import Plan, Progress
+from halfstep.engine.update import Outcome
+from halfstep.terminal import console
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 15
+_SECONDS_BETWEEN_REDRAWS = 0.2
+_LINE_WIDTH = 100
+_ZERO_SCORE = 0.005
+_LEARNING_SCORE = 0.1
+_METRIC_TITLES = {"ap": "AP", "ap50": "AP50"}
+
+
+class Reporter:
+    """A progress bar on a terminal, and plain lines elsewhere."""
+
+    def __init__(
+        self, plan: Plan, progress: Progress, metrics_log: MetricsLog, device: torch.device
+    ) -> None:
+        self._plan, self._progress = plan, progress
+        self._metrics_log = metrics_log
+        self._device = device
+        self._first_step = progress.step
+        self._images, self._training_seconds = 0, 0.0
+        self._at_last_row = (0, 0.0)
+        self._started = self._last_event = time.monotonic()
+        self._last_line = self._last_redraw = -math.inf
+        self._bar = bars.Progress(
+            bars.BarColumn(bar_width=20),
+            bars.TextColumn("{task.description}", markup=False),
+            console=console,
+            auto_refresh=False,  # Its thread could hold a lock while loader workers fork.
+            transient=True,
+        )
+        self._task = self._bar.add_task("starting", total=plan.total_steps, completed=progress.step)
+
+    def __enter__(self) -> Self:
+        if console.is_interactive:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if console.is_interactive:
+            self._bar.stop()
+
+    @property
+    def images_per_second(self) -> float:
+        """Since this process started training, waiting for data included and evaluation not."""
+        return self._images / max(self._training_seconds, 1e-9)
+
+    def updated(self, batch: Batch, outcome: Outcome, lr: float) -> None:
+        now, step = time.monotonic(), self._progress.step
+        self._images += batch_length(batch)
+        self._training_seconds += now - self._last_event
+        self._last_event = now
+        loss = sum(outcome.losses.values())
+        if outcome.skipped_for:
+            log.warning(f"Step {step:,} is skipped: values go non-finite in {outcome.skipped_for}.")
+        elif outcome.retries:
+            log.debug(f"Step {step:,} overflowed, and passed at loss scale {outcome.loss_scale:g}.")
+        if self._plan.logs_at(step) or outcome.skipped_for or outcome.retries:
+            self._write_row(batch, outcome, lr)
+
+        if now - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = now
+            log.log(logging.DEBUG if console.is_interactive else logging.INFO, self._status(loss))
+        if now - self._last_redraw >= _SECONDS_BETWEEN_REDRAWS and console.is_interactive:
+            self._last_redraw = now
+            self._bar.update(
+                self._task, completed=step, description=self._status(loss), refresh=True
+            )
+
+    def evaluated(self, evaluation: Evaluation) -> None:
+        """Call before the progress counts this evaluation, since it is compared with the last."""
+        step = self._progress.step
+        row = {f"val/{metric}": value for metric, value in evaluation.metrics.items()}
+        for name, scores in evaluation.per_class.items():
+            row |= {f"val_{metric}/{name}": value for metric, value in scores.items()}
+        self._metrics_log.write(step, row)
+
+        lines = [f"{self._position()}  {format_metrics(evaluation.metrics)}"]
+        log.info("\n".join([*lines, *_class_table(evaluation.per_class)]))
+        if stuck := self._stuck_classes(evaluation):
+            log.warning(
+                f"Stuck at zero: {', '.join(stuck)}. Check those labels and that training has "
+                "enough of them; small objects need a larger image_size, and rare ones more epochs."
+            )
+        self._last_event = time.monotonic()
+
+    def _write_row(self, batch: Batch, outcome: Outcome, lr: float) -> None:
+        images, seconds = self._at_last_row
+        self._at_last_row = (self._images, self._training_seconds)
+        row = {
+            "epoch": self._progress.step / self._plan.steps_per_epoch,
+            "loss": sum(outcome.losses.values()),
+            **{f"loss/{name}": value for name, value in outcome.losses.items()},
+            "lr": lr,
+            "loss_scale": outcome.loss_scale,
+            "gradient_norm": outcome.gradient_norm,
+            "retries": outcome.retries,
+            "skipped": int(outcome.skipped_for is not None),
+            **{name: int(each.sum()) for name, each in batch.items() if name.startswith("counts/")},
+            "images_per_second": (self._images - images)
+            / max(self._training_seconds - seconds, 1e-9),
+            "peak_memory_gib": peak_memory_gib(self._device),
+        }
+        self._metrics_log.write(self._progress.step, row)
+
+    def _position(self) -> str:
+        step, plan = self._progress.step, self._plan
+        epoch, epochs = (math.ceil(n / plan.steps_per_epoch) for n in (step, plan.total_steps))
+        return f"epoch {epoch}/{epochs}  step {step:,}/{plan.total_steps:,}"
+
+    def _status(self, loss: float) -> str:
+        step = self._progress.step
+        pace = (time.monotonic() - self._started) / (step - self._first_step)
+        left = timedelta(seconds=round(pace * (self._plan.last_step - step)))
+        speed = f"{self.images_per_second:.1f} images/s"
+        return f"{self._position()}  loss {loss:.3f}  {speed}  {left} left"
+
+    def _stuck_classes(self, evaluation: Evaluation) -> list[str]:
+        """At zero twice running while others learn, or at zero when the run ends."""
+        now, before = (
+            {name: max(scores.values()) for name, scores in per_class.items()}
+            for per_class in (evaluation.per_class, self._progress.per_class)
+        )
+        at_zero = [name for name, score in now.items() if score < _ZERO_SCORE]
+        if self._progress.step == self._plan.total_steps:
+            return at_zero
+        others_learn = any(score > _LEARNING_SCORE for score in now.values())
+        return [name for name in at_zero if others_learn and before.get(name, 1) < _ZERO_SCORE]
+
+
+def format_metrics(metrics: dict[str, float]) -> str:
+    return "  ".join(
+        f"{_METRIC_TITLES.get(name, name)} {value:.3f}" for name, value in metrics.items()
+    )
+
+
+def _class_table(per_class: dict[str, dict[str, float]]) -> Iterator[str]:
+    """As many classes to a line as fit."""
+    width = max(map(cell_len, per_class), default=0)
+    cells = [
+        f"    {name}{' ' * (width - cell_len(name))}  {format_metrics(scores)}"
+        for name, scores in per_class.items()
+    ]
+    columns = max(1, _LINE_WIDTH // cell_len(cells[0])) if cells else 1
+    for line in zip_longest(*[iter(cells)] * columns, fillvalue=""):
+        yield "".join(line)

@@ -1,0 +1,118 @@
+"""A run's folder: claiming it, and the files that describe the run."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from halfstep.engine.checkpoint_folder import CheckpointFolder
+from halfstep.engine.checkpoints import SAVED_MESSAGE
+from halfstep.errors import InputError, first_line
+from halfstep.files import write_text
+
+log = logging.getLogger(__name__)
+
+_OUTPUTS = Path("outputs")
+_SUMMARY, _LOG = "summary.json", "train.log"
+_RUN_FILES = (_SUMMARY, "config.yaml", "metrics.jsonl", "checkpoints", "tensorboard")
+_LOCK_WAIT_SECONDS = 2  # for the loader workers of a run that was just killed
+
+
+def make_output_folder(chosen: str | None, name: str) -> Path:
+    """The folder that the user chose, or else a new one that no other process has picked."""
+    try:
+        if chosen:
+            folder = Path(chosen).expanduser()
+            folder.mkdir(parents=True, exist_ok=True)
+            return folder
+        stem = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{name}"
+        _OUTPUTS.mkdir(exist_ok=True)
+        for number in count(1):
+            folder = _OUTPUTS / (stem if number == 1 else f"{stem}_{number}")
+            with suppress(FileExistsError):
+                folder.mkdir()
+                break
+    except OSError as error:
+        raise InputError(
+            f"run_dir: cannot create {chosen or _OUTPUTS} ({first_line(error)}). Choose another."
+        ) from None
+    return folder
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def checkpoints(self) -> CheckpointFolder:
+        return CheckpointFolder(self.path / "checkpoints")
+
+    def holds_a_run(self) -> bool:
+        return any((self.path / name).exists() for name in _RUN_FILES)
+
+    def has_ever_saved(self) -> bool:
+        """Also true where the checkpoints have since been deleted."""
+        with suppress(OSError):
+            return SAVED_MESSAGE.encode() in (self.path / _LOG).read_bytes()
+        return False
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system releases the lock however the process ends, so it never goes stale."""
+        lock = FileLock(self.path / ".lock", timeout=_LOCK_WAIT_SECONDS)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"{self.path}: another process is training into this folder. Wait for it, stop it, "
+                "or choose another run_dir."
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f"{self.path}: cannot be written ({first_line(error)}). Choose another run_dir."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def read_summary(self) -> dict[str, Any]:
+        """Empty where it is missing or unreadable."""
+        with suppress(OSError, ValueError, TypeError):
+            return dict(json.loads((self.path / _SUMMARY).read_bytes()))
+        return {}
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        self.write(_SUMMARY, json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
+
+    def write(self, name: str, text: str) -> None:
+        try:
+            write_text(self.path / name, text)
+        except OSError as error:
+            log.warning(f"{self.path / name} could not be written ({first_line(error)}).")
+
+    def log_file(self) -> logging.Handler:
+        return _LogFile(self.path / _LOG, encoding="utf-8", errors="backslashreplace")
+
+
+class _LogFile(logging.FileHandler):
+    """A full disk costs the log file its lines, which the console still shows."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return (
+            f"{datetime.fromtimestamp(record.created):%Y-%m-%d %H:%M:%S}  {super().format(record)}"
+        )
+
+    def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
+        return
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()

@@ -1,0 +1,35 @@
+"""Turning SIGINT and SIGTERM into a request that the loop honours between updates."""
+
+import os
+import signal
+import threading
+from types import FrameType
+from typing import Any, Self
+
+_SHOW_CURSOR = b"\x1b[?25h\n"
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.signal: signal.Signals | None = None
+        self._interrupted = False
+        self._earlier_handlers: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._earlier_handlers[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._earlier_handlers.items():
+            signal.signal(number, handler)
+
+    def _handle(self, number: int, _frame: FrameType | None) -> None:
+        if number == signal.SIGINT:
+            if self._interrupted:
+                if os.isatty(1):
+                    os.write(1, _SHOW_CURSOR)  # which the progress bar hid
+                os._exit(128 + number)
+            self._interrupted = True
+        self.signal = self.signal or signal.Signals(number)

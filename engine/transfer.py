@@ -1,0 +1,134 @@
+"""Filling a model from initial weights that may be named, or shaped, a little differently."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from halfstep.engine.contract import Model
+from halfstep.engine.freezing import select
+from halfstep.engine.weight_sources import Weights
+from halfstep.errors import InputError
+
+_WRAPPERS = frozenset({"module", "_orig_mod"})  # from DataParallel, DDP and torch.compile
+_MOST_NAMED = 6
+
+
+@dataclass
+class Transfer:
+    """Names of tensors: the model's, apart from the file's in `skipped`."""
+
+    loaded: list[str] = field(default_factory=list)
+    rebuilt: list[str] = field(default_factory=list)  # class heads that kept some rows
+    fresh: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    shared_classes: list[str] = field(default_factory=list)
+
+    def describe(self) -> list[str]:
+        lines = [f"loaded {len(self.loaded)} tensors"]
+        if self.rebuilt:
+            kept = (
+                f"the rows of {_some(self.shared_classes)}" if self.shared_classes else "no class"
+            )
+            lines.append(f"rebuilt for other classes, keeping {kept}: {_modules(self.rebuilt)}")
+        if self.fresh:
+            lines.append(f"left fresh, {len(self.fresh)} tensors: {_modules(self.fresh)}")
+        if self.skipped:
+            lines.append(
+                f"skipped in the file, {len(self.skipped)} tensors: {_modules(self.skipped)}"
+            )
+        return lines
+
+
+@torch.no_grad()
+def load_initial_weights(
+    model: Model, weights: Weights, classes: Sequence[str], part: str | None = None
+) -> Transfer:
+    """Copy what fits into the model, or into one part of it."""
+    own, offered = _learned(model.state_dict()), _learned(weights.tensors)
+    wanted = select(model, part, "weights_part") & own.keys() if part else own.keys()
+    sources = _match_names({name: own[name] for name in wanted}, offered)
+    their_classes = weights.checkpoint["data"]["classes"] if weights.checkpoint else classes
+    own_rows, their_rows = model.class_rows(classes), model.class_rows(their_classes)
+
+    transfer = Transfer(shared_classes=[name for name in classes if name in their_classes])
+    for name, tensor in own.items():
+        source = offered[sources[name]] if name in sources else None
+        if source is None:
+            transfer.fresh.append(name)
+        elif own_rows.get(name) == their_rows.get(name) and source.shape == tensor.shape:
+            tensor.copy_(source)
+            transfer.loaded.append(name)
+        elif name in own_rows and source.shape == (len(their_rows[name]), *tensor.shape[1:]):
+            _copy_rows(tensor, own_rows[name], source, their_rows[name])
+            transfer.rebuilt.append(name)
+        else:
+            transfer.fresh.append(name)
+    used = {sources[name] for name in (*transfer.loaded, *transfer.rebuilt)}
+    transfer.skipped = [name for name in offered if name not in used]
+
+    # Unrelated networks share a few names and shapes by chance.
+    if not used or 2 * len(used) < min(len(offered), len(wanted)):
+        raise InputError(
+            f"weights: {weights.origin} does not fit this model: {len(used)} of its {len(offered)} "
+            f"tensors match by name and shape. It has {_modules(offered)}; the model has "
+            f"{_modules(own)}. Choose the model, or the backbone, that it was made for."
+        )
+    if broken := [name for name in used if not offered[name].float().isfinite().all()]:
+        raise InputError(
+            f"weights: {weights.origin} has NaN or infinite values in {_modules(sorted(broken))}. "
+            "Use an earlier checkpoint."
+        )
+    return transfer
+
+
+def _learned(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Without batch norm's counters, which older files lack and nothing here reads."""
+    return {
+        name: each for name, each in tensors.items() if not name.endswith("num_batches_tracked")
+    }
+
+
+def _match_names(own: Mapping[str, Tensor], offered: Mapping[str, Tensor]) -> dict[str, str]:
+    """Own name → offered name, under the pair of prefixes that makes the most tensors fit."""
+    by_ending = defaultdict(list)
+    for name in offered:
+        for prefix, ending in _prefixes_and_endings(name):
+            by_ending[ending].append((prefix, name))
+    pairings: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    fits: Counter[tuple[str, str]] = Counter()
+    for name in sorted(own):
+        for own_prefix, ending in _prefixes_and_endings(name):
+            for their_prefix, their_name in by_ending[ending]:
+                pairings[own_prefix, their_prefix][name] = their_name
+                fits[own_prefix, their_prefix] += own[name].shape == offered[their_name].shape
+    return pairings[fits.most_common(1)[0][0]] if fits else {}
+
+
+def _prefixes_and_endings(name: str) -> Iterator[tuple[str, str]]:
+    """Each way to cut a name before its first number, leaving a module's name in the ending."""
+    pieces = [piece for piece in name.split(".") if piece not in _WRAPPERS]
+    for cut in range(max(1, len(pieces) - 1)):
+        yield ".".join(pieces[:cut]), ".".join(pieces[cut:])
+        if pieces and pieces[cut].isdigit():
+            return
+
+
+def _copy_rows(
+    target: Tensor, target_rows: list[Hashable], source: Tensor, source_rows: list[Hashable]
+) -> None:
+    places = {row: place for place, row in enumerate(source_rows)}
+    for place, row in enumerate(target_rows):
+        if row in places:
+            target[place] = source[places[row]]
+
+
+def _modules(names: Collection[str]) -> str:
+    return _some(list(dict.fromkeys(name.rpartition(".")[0] or name for name in names)))
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more

@@ -1,0 +1,115 @@
+"""Reading whatever `weights=` names."""
+
+import logging
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from halfstep.engine.checkpoint_file import (
+    Checkpoint,
+    DamagedFileError,
+    check_format,
+    is_checkpoint,
+    read_checkpoint,
+    read_torch_file,
+)
+from halfstep.engine.run_folder import RunFolder
+from halfstep.errors import InputError, first_line
+
+log = logging.getLogger(__name__)
+
+_HUB_PREFIX = "hf:"
+_HUB_FILES = ("model.safetensors", "pytorch_model.bin")
+# Where other tools' checkpoints keep their weights; averaged ones first.
+_STATE_DICT_KEYS = (
+    *("ema", "model_ema", "state_dict_ema", "ema_state_dict"),
+    *("model", "state_dict", "model_state_dict", "model_state", "net", "weights"),
+)
+
+
+class Weights(NamedTuple):
+    origin: str
+    tensors: dict[str, Tensor]
+    checkpoint: Checkpoint | None = None  # where halfstep wrote the file
+
+
+def read_weights(source: str) -> Weights:
+    if source.startswith(_HUB_PREFIX):
+        return _read_file(_download(source))._replace(origin=source)
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return _read_run(RunFolder(path.parent if path.name == "checkpoints" else path))
+    if not path.exists():
+        raise InputError(
+            f"weights={source}: does not exist. Name a run folder, a checkpoint, a safetensors or "
+            "state-dict file, or hf:OWNER/NAME."
+        )
+    return _read_file(path)
+
+
+def _read_run(run: RunFolder) -> Weights:
+    best = run.checkpoints.best
+    if best.exists():
+        try:
+            return _from_checkpoint(best, read_checkpoint(best))
+        except DamagedFileError as error:
+            log.warning(f"{error} Using the run's newest checkpoint instead.")
+    if newest := run.checkpoints.read_newest():
+        return _from_checkpoint(*newest)
+    raise InputError(f"weights={run.path}: holds no checkpoint. Name a run's folder, or a file.")
+
+
+def _from_checkpoint(path: Path, checkpoint: Checkpoint) -> Weights:
+    kind = "ema" if "ema" in checkpoint else "model"
+    origin = f"{path} (step {checkpoint['step']:,}{', EMA' * (kind == 'ema')})"
+    return Weights(origin, checkpoint[kind], checkpoint)
+
+
+def _read_file(path: Path) -> Weights:
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+        if start[8:9] == b"{":  # A safetensors file starts with its JSON header's length.
+            return Weights(str(path), load_file(path))
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{path}: cannot be read ({first_line(error)}). Get it again.") from None
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path}: is a Git LFS pointer, not the weights. Run: git lfs pull")
+    content = read_torch_file(path)
+    if is_checkpoint(content):
+        return _from_checkpoint(path, check_format(content, path))
+    if tensors := _find_state_dict(content):
+        return Weights(str(path), tensors)
+    raise InputError(f"{path}: holds no state dict. Save one: torch.save(model.state_dict(), FILE)")
+
+
+def _find_state_dict(content: Any) -> dict[str, Tensor]:
+    if not isinstance(content, dict):
+        return {}
+    for key in _STATE_DICT_KEYS:
+        if tensors := _find_state_dict(content.get(key)):
+            return tensors
+    return {str(name): value for name, value in content.items() if isinstance(value, Tensor)}
+
+
+def _download(source: str) -> Path:
+    # Imported here, since it is slow to import and few runs need it.
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    reasons = []
+    for name in _HUB_FILES:
+        try:
+            return Path(hf_hub_download(source.removeprefix(_HUB_PREFIX), name))
+        except EntryNotFoundError as error:
+            reasons.append(first_line(error))
+        except Exception as error:  # The types differ between the hub's HTTP libraries.
+            reasons.append(first_line(error))
+            break
+    raise InputError(
+        f"weights={source}: cannot download {' or '.join(_HUB_FILES)} ({reasons[0]}). Check the "
+        "name, as hf:OWNER/NAME, and the network; or download the file and give its path."
+    )
