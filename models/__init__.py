@@ -1,0 +1,1 @@
+"""The model families, with their box maths and metrics. Internal."""

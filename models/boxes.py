@@ -1,0 +1,53 @@
+"""Box maths shared by the detectors. Boxes are (..., 4) fp32: x0, y0, x1, y1."""
+
+import math
+
+import torch
+from torch import Tensor
+
+_EPSILON = 1e-7
+
+
+def from_centres(centres: Tensor, sizes: Tensor) -> Tensor:
+    return torch.cat([centres - sizes / 2, centres + sizes / 2], dim=-1)
+
+
+def centres_and_sizes(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    return (boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2]
+
+
+def iou(first: Tensor, second: Tensor) -> Tensor:
+    """Intersection over union of boxes that broadcast against each other."""
+    start = torch.maximum(first[..., :2], second[..., :2])
+    end = torch.minimum(first[..., 2:], second[..., 2:])
+    overlap = _area((end - start).clamp(min=0))
+    areas = _area(first[..., 2:] - first[..., :2]) + _area(second[..., 2:] - second[..., :2])
+    return overlap / (areas - overlap + _EPSILON)
+
+
+def size_iou(first: Tensor, second: Tensor) -> Tensor:
+    """IoU of (..., 2) widths and heights, as if the boxes shared a centre."""
+    overlap = _area(torch.minimum(first, second))
+    return overlap / (_area(first) + _area(second) - overlap + _EPSILON)
+
+
+def complete_iou(first: Tensor, second: Tensor) -> Tensor:
+    """IoU less penalties for distance and aspect (CIoU); finite for equal boxes and for points."""
+    overlap = iou(first, second)
+    first_centre, first_size = centres_and_sizes(first)
+    second_centre, second_size = centres_and_sizes(second)
+    hull = torch.maximum(first[..., 2:], second[..., 2:]) - torch.minimum(
+        first[..., :2], second[..., :2]
+    )
+    distance = (first_centre - second_centre).square().sum(-1) / (hull.square().sum(-1) + _EPSILON)
+    aspect = (2 / math.pi * (_slope(first_size) - _slope(second_size))).square()
+    aspect_weight = (aspect / (1 - overlap + aspect).clamp(min=_EPSILON)).detach()
+    return overlap - distance - aspect_weight * aspect
+
+
+def _area(sizes: Tensor) -> Tensor:
+    return sizes[..., 0] * sizes[..., 1]  # The backward pass of prod() syncs with the host.
+
+
+def _slope(sizes: Tensor) -> Tensor:
+    return torch.atan2(sizes[..., 0] + _EPSILON, sizes[..., 1] + _EPSILON)

@@ -1,0 +1,127 @@
+"""The YOLOv3 networks as lists of layers, numbered as darknet numbers them."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+
+@dataclass(frozen=True)
+class Conv:
+    """Convolution, batch norm and leaky ReLU."""
+
+    filters: int
+    size: int
+    stride: int = 1
+
+
+@dataclass(frozen=True)
+class HeadConv:
+    """The plain 1×1 convolution before a Head; its width follows the classes."""
+
+
+@dataclass(frozen=True)
+class Head:
+    """Darknet's [yolo] layer: marks an output, and the anchors that it predicts from."""
+
+    anchors: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    """Adds an earlier layer's output. Negative numbers count back from this layer."""
+
+    source: int
+
+
+@dataclass(frozen=True)
+class Route:
+    """Joins earlier layers' outputs along the channels."""
+
+    sources: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class MaxPool:
+    size: int
+    stride: int
+
+
+@dataclass(frozen=True)
+class Upsample:
+    stride: int = 2
+
+
+Layer = Conv | HeadConv | Head | Shortcut | Route | MaxPool | Upsample
+ArchitectureName = Literal["yolov3", "yolov3_tiny", "yolov3_spp"]
+
+
+class Architecture(NamedTuple):
+    layers: list[Layer]
+    backbone_layers: int
+
+    @property
+    def anchor_count(self) -> int:
+        return sum(len(layer.anchors) for layer in self.layers if isinstance(layer, Head))
+
+
+def _darknet53() -> list[Layer]:
+    layers: list[Layer] = [Conv(32, 3)]
+    for width, blocks in ((64, 1), (128, 2), (256, 8), (512, 8), (1024, 4)):
+        layers.append(Conv(width, 3, stride=2))
+        layers += [Conv(width // 2, 1), Conv(width, 3), Shortcut(-3)] * blocks
+    return layers
+
+
+def _squeeze_and_expand(width: int, times: int) -> list[Layer]:
+    return [Conv(width, 1), Conv(2 * width, 3)] * times
+
+
+def _head(*anchors: int) -> list[Layer]:
+    return [HeadConv(), Head(anchors)]
+
+
+def _merge_with(backbone_layer: int, width: int) -> list[Layer]:
+    """Branch off before the last head, and join a finer map of the backbone."""
+    return [Route((-4,)), Conv(width, 1), Upsample(), Route((-1, backbone_layer))]
+
+
+def _yolov3(*, pyramid_pooling: bool) -> Architecture:
+    backbone = _darknet53()
+    coarse = _squeeze_and_expand(512, 3)
+    if pyramid_pooling:
+        pools = [MaxPool(5, 1), Route((-2,)), MaxPool(9, 1), Route((-4,)), MaxPool(13, 1)]
+        coarse[3:3] = [*pools, Route((-1, -3, -5, -6)), Conv(512, 1)]  # type: ignore[list-item]
+    layers = [
+        *backbone,
+        *coarse,
+        *_head(6, 7, 8),
+        *_merge_with(61, 256),
+        *_squeeze_and_expand(256, 3),
+        *_head(3, 4, 5),
+        *_merge_with(36, 128),
+        *_squeeze_and_expand(128, 3),
+        *_head(0, 1, 2),
+    ]
+    return Architecture(layers, len(backbone))
+
+
+def _yolov3_tiny() -> Architecture:
+    backbone: list[Layer] = []
+    for width in (16, 32, 64, 128, 256):
+        backbone += [Conv(width, 3), MaxPool(2, 2)]
+    backbone += [Conv(512, 3), MaxPool(2, 1), Conv(1024, 3)]
+    layers = [
+        *backbone,
+        *_squeeze_and_expand(256, 1),
+        *_head(3, 4, 5),
+        *_merge_with(8, 128),
+        Conv(256, 3),
+        *_head(0, 1, 2),
+    ]
+    return Architecture(layers, len(backbone))
+
+
+ARCHITECTURES: dict[ArchitectureName, Architecture] = {
+    "yolov3": _yolov3(pyramid_pooling=False),
+    "yolov3_spp": _yolov3(pyramid_pooling=True),
+    "yolov3_tiny": _yolov3_tiny(),
+}
