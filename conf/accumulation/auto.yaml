@@ -1,0 +1,3 @@
+# Starts unsplit, and doubles the micro-batches whenever memory runs out.
+steps: null
+auto: true

@@ -1,0 +1,3 @@
+every_epochs: auto # at each evaluation
+every_minutes: 15
+keep: 2

@@ -1,0 +1,2 @@
+name: backbone
+until_epoch: null # for ever

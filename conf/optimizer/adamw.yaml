@@ -1,0 +1,2 @@
+name: adamw
+weight_decay: 0.05

@@ -1,0 +1,2 @@
+name: sgd
+weight_decay: 0.0005

@@ -1,0 +1,1 @@
+"""The commands: they join a config, a model, its data and the engine. Internal."""

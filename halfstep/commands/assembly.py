@@ -1,0 +1,105 @@
+"""Turning a resolved config into the engine's objects. Epochs become steps here, once."""
+
+import math
+
+import torch
+
+from halfstep.config.schema import FreezeSettings, TrainConfig
+from halfstep.config.section import chosen
+from halfstep.engine import batch_norm
+from halfstep.engine.checkpoint_file import Checkpoint
+from halfstep.engine.checkpoints import SavePolicy
+from halfstep.engine.contract import Model
+from halfstep.engine.device import place
+from halfstep.engine.ema import Ema
+from halfstep.engine.freezing import Freezer, Stage, gradual_stages
+from halfstep.engine.optimizer import Optimizer, OptimizerSettings
+from halfstep.engine.precision import LossScale, Precision, choose_precision
+from halfstep.engine.progress import Plan
+from halfstep.engine.schedule import Schedule
+from halfstep.engine.update import Accumulation, Updater
+from halfstep.errors import InputError, first_line
+
+
+def build_plan(config: TrainConfig, steps_per_epoch: int) -> Plan:
+    return Plan(
+        total_steps=chosen(config.epochs) * steps_per_epoch,
+        steps_per_epoch=steps_per_epoch,
+        evaluate_every=chosen(config.evaluate_every_epochs) * steps_per_epoch,
+        log_every=chosen(config.log_every_steps),
+        stop_after=config.stop_after,
+    )
+
+
+def build_save_policy(config: TrainConfig, plan: Plan) -> SavePolicy:
+    saving = config.checkpoint
+    epochs = config.evaluate_every_epochs if saving.every_epochs == "auto" else saving.every_epochs
+    intervals = (saving.every_steps, epochs and epochs * plan.steps_per_epoch)
+    return SavePolicy(
+        enabled=saving.enabled,
+        step_intervals=tuple(interval for interval in intervals if interval),
+        every_seconds=saving.every_minutes and 60 * saving.every_minutes,
+        keep=saving.keep,
+        keep_best=saving.keep_best,
+    )
+
+
+def build_updater(
+    config: TrainConfig, model: Model, plan: Plan, resumed: Checkpoint | None = None
+) -> Updater:
+    device = torch.device(config.device)
+    precision = Precision(choose_precision(config.precision.name, device), device)
+    place(model, device)
+    batch_norm.set_momentum(model, chosen(config.model.norm_momentum))
+    stages = _freeze_stages(config.freeze, model, plan.steps_per_epoch)
+    freezer = Freezer(model, stages, chosen(config.freeze.warmup_steps))
+    if resumed:
+        freezer.continue_from(resumed["step"], resumed["releases"])
+    schedule = Schedule(total_steps=plan.total_steps, **config.schedule.model_dump())
+    settings = OptimizerSettings(**config.optimizer.model_dump(exclude={"clip_norm"}))
+    scaling = config.precision.loss_scale
+    loss_scale = LossScale(scaling.initial, scaling.floor, scaling.growth_interval)
+    updater = Updater(
+        model=model,
+        optimizer=Optimizer(model, settings, schedule, freezer),
+        freezer=freezer,
+        precision=precision,
+        accumulation=Accumulation(chosen(config.accumulation.steps), config.accumulation.auto),
+        batch_size=chosen(config.batch_size),
+        seed=config.seed,
+        loss_scale=loss_scale if precision.name == "fp16" else None,
+        ema=Ema(model, chosen(config.ema.horizon_steps)) if config.ema.enabled else None,
+        clip_norm=config.optimizer.clip_norm,
+        compile=config.compile,
+    )
+    if resumed:
+        _restore(updater, resumed)
+    return updater
+
+
+def _restore(updater: Updater, checkpoint: Checkpoint) -> None:
+    for name, part in updater.stateful().items():
+        if name == "loss_scale" and name not in checkpoint:  # The run was not in fp16 before.
+            continue
+        try:
+            part.load_state_dict(checkpoint[name])
+        except (KeyError, RuntimeError) as error:
+            raise InputError(
+                f"The checkpoint's '{name}' does not fit its own config ({first_line(error)}). If "
+                "the file was edited, use the original, or pass it as weights=."
+            ) from None
+
+
+def _freeze_stages(freeze: FreezeSettings, model: Model, steps_per_epoch: int) -> list[Stage]:
+    def to_step(epoch: float | None) -> float:
+        return math.inf if epoch is None else round(epoch * steps_per_epoch)
+
+    stages = [
+        Stage(stage.parts, to_step(stage.until_epoch), stage.lr_factor or freeze.lr_factor)
+        for stage in freeze.stages
+    ]
+    if freeze.name == "backbone":
+        stages.append(Stage(["backbone"], to_step(freeze.until_epoch), freeze.lr_factor))
+    elif freeze.name == "gradual":
+        stages += gradual_stages(model, int(to_step(freeze.until_epoch)), freeze.lr_factor)
+    return stages

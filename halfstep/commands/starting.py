@@ -1,0 +1,151 @@
+"""Deciding whether a run is new, resumed or already over, and in which folder."""
+
+import logging
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from halfstep.config.request import TrainRequest
+from halfstep.config.resume import resume_config
+from halfstep.config.schema import TrainConfig
+from halfstep.config.section import chosen
+from halfstep.engine.checkpoint_file import Checkpoint, DamagedFileError, read_checkpoint
+from halfstep.engine.run_folder import RunFolder, make_output_folder
+from halfstep.errors import InputError
+from halfstep.terminal import argument
+
+log = logging.getLogger(__name__)
+
+
+class Start(NamedTuple):
+    config: TrainConfig
+    folder: RunFolder | None = None  # locked; None where the run has yet to claim a folder
+    checkpoint: Checkpoint | None = None
+    messages: tuple[str, ...] = ()
+
+
+def find_start(request: TrainRequest, locks: ExitStack) -> Start | None:
+    """None where `resume=auto` finds a finished run that kept no checkpoint."""
+    resume, run_dir = request.values.get("resume"), request.values.get("run_dir")
+    target = RunFolder(Path(run_dir).expanduser()) if run_dir else None
+    if resume == "auto" and target and target.holds_a_run():
+        locks.enter_context(target.locked())
+        return _continue_or_restart(request, target)
+    if request.new_run is None:
+        return _resume(request, Path(chosen(resume)).expanduser(), target, locks)
+    if target:
+        _refuse_if_taken(target)
+    return Start(request.new_run)
+
+
+def claim_folder(config: TrainConfig, locks: ExitStack) -> RunFolder:
+    """Called once all input is checked, so that a mistake leaves no folder behind."""
+    folder = RunFolder(make_output_folder(config.run_dir, config.model.name))
+    locks.enter_context(folder.locked())
+    _refuse_if_taken(folder)
+    return folder
+
+
+def check_same_data(saved: dict[str, Any], found: dict[str, Any], config: TrainConfig) -> bool:
+    """Refuse a dataset that the run cannot go on with. False where it changed, and may."""
+    if found["classes"] != saved["classes"]:
+        different = sorted(set(found["classes"]) ^ set(saved["classes"]))
+        raise InputError(
+            f"The dataset's classes are not the run's: they differ in {', '.join(different)}. The "
+            "heads cannot change on a resume. Start a new run with weights= instead of resume=, "
+            "which keeps the classes named alike."
+        )
+    if found["fingerprint"] == saved["fingerprint"]:
+        return True
+    if not config.data.accept_changes:
+        raise InputError(
+            f"The dataset's images or labels have changed since the run was saved (training "
+            f"images: {saved['train_images']:,} then, {found['train_images']:,} now). Point "
+            "data.root at the original, or go on with this one: data.accept_changes=true"
+        )
+    return False
+
+
+def _refuse_if_taken(folder: RunFolder) -> None:
+    if folder.holds_a_run():
+        raise InputError(
+            f"run_dir={folder.path}: already holds a run, which is never overwritten. Continue it "
+            f"with {argument('resume', folder.path)}, or choose another run_dir."
+        )
+
+
+def _continue_or_restart(request: TrainRequest, folder: RunFolder) -> Start | None:
+    if newest := folder.checkpoints.read_newest():
+        return _from_checkpoint(request, folder, *newest)
+    summary = folder.read_summary()
+    if summary.get("status") == "finished":
+        log.info(f"{folder.path} has already finished.")
+        return None
+    # Starting over is safe only in a folder of ours that never had a checkpoint.
+    if "status" not in summary or folder.has_ever_saved():
+        raise InputError(
+            f"run_dir={folder.path}: holds a run's files but none of its checkpoints. Restore "
+            "them, or choose another run_dir."
+        )
+    message = f"{folder.path} ended before its first checkpoint, so it starts again."
+    return Start(chosen(request.new_run), folder, messages=(message,))
+
+
+def _resume(request: TrainRequest, path: Path, target: RunFolder | None, locks: ExitStack) -> Start:
+    if not path.exists():
+        raise InputError(
+            f"resume={path}: does not exist. Name a run folder or a checkpoint; or use resume=auto "
+            "with run_dir=FOLDER to start the run if there is none."
+        )
+    inner = path.parent if path.is_file() else path
+    home: RunFolder | None
+    if inner.resolve().name == "checkpoints":
+        home = RunFolder(inner.parent if inner.name == "checkpoints" else inner.resolve().parent)
+    else:
+        home = RunFolder(path) if path.is_dir() else None  # A loose file belongs to no folder.
+    if home and path.is_dir() and not home.checkpoints.files():
+        raise InputError(
+            f"resume={path}: holds no checkpoint. Name one run's folder; a run that never saved "
+            "has to be started again."
+        )
+    in_place = home and (not target or target.path.resolve() == home.path.resolve())
+    if target and not in_place:
+        _refuse_if_taken(target)
+    if home and in_place:
+        locks.enter_context(home.locked())
+
+    if home and (path.is_dir() or path.name == home.checkpoints.last.name):
+        path, checkpoint = chosen(home.checkpoints.read_newest())
+    else:
+        checkpoint = _read_named(path, home)
+        if home and in_place:
+            _refuse_if_older(path, checkpoint["step"], home)
+    return _from_checkpoint(request, home if in_place else None, path, checkpoint)
+
+
+def _read_named(path: Path, home: RunFolder | None) -> Checkpoint:
+    try:
+        return read_checkpoint(path)
+    except DamagedFileError as error:
+        fix = argument("resume", home.path) if home else "resume=RUN_FOLDER"
+        raise InputError(f"{error} To use the newest whole checkpoint: {fix}") from None
+
+
+def _refuse_if_older(path: Path, step: int, home: RunFolder) -> None:
+    if (newest := home.checkpoints.read_newest()) and newest[1]["step"] > step:
+        raise InputError(
+            f"resume={path}: is at step {step:,}, but its run has reached {newest[1]['step']:,}, "
+            "and going back would overwrite that. Add run_dir=NEW_FOLDER to branch off, or "
+            f"continue from the newest with {argument('resume', home.path)}"
+        )
+
+
+def _from_checkpoint(
+    request: TrainRequest, folder: RunFolder | None, path: Path, checkpoint: Checkpoint
+) -> Start:
+    config, changes = resume_config(checkpoint["config"], request)
+    messages = [f"Resuming from {path} at step {checkpoint['step']:,}."]
+    if request.values.get("weights"):
+        messages.append("resume wins over weights, which is not read.")
+    messages += [f"Changed: {change}" for change in changes]
+    return Start(config, folder, checkpoint, tuple(messages))

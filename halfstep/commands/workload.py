@@ -1,0 +1,37 @@
+"""What a kind of task hands to the train command."""
+
+from collections.abc import Sized
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from halfstep.data.loader import Batches
+from halfstep.data.order import Order
+from halfstep.engine.contract import Evaluator, Model
+from halfstep.errors import InputError
+
+
+class CountedBatches(Batches, Sized, Protocol): ...
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Model
+    order: Order
+    training: Batches
+    validation: CountedBatches
+    evaluator: Evaluator
+    # A checkpoint's `data`: at least `classes`, `train_images` and the content's `fingerprint`.
+    facts: dict[str, Any]
+    summary: dict[str, str]  # lines for the start-up summary
+    notes: list[str]
+    sample_image: Path | None  # to suggest for `predict`
+
+
+def existing_folder(key: str, text: str) -> Path:
+    """Absolute, so that a resume works from any working folder."""
+    path = Path(text).expanduser()
+    if not path.is_dir():
+        found = "is a file" if path.exists() else "does not exist"
+        raise InputError(f"{key}={text}: {found}. Set {key} to the folder that holds the dataset.")
+    return path.resolve()

@@ -1,0 +1,71 @@
+"""Reading `key=value` arguments. Hydra's own grammar would refuse many ordinary paths."""
+
+from collections.abc import Collection, Sequence
+from difflib import get_close_matches
+from typing import Any
+
+import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from halfstep.config.section import Section, holds_text, keys_of
+from halfstep.errors import InputError
+
+
+def parse_arguments(arguments: Sequence[str]) -> dict[str, str]:
+    """Key → its text as typed. The last of a repeated key wins."""
+    typed = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals or key.startswith("-"):
+            example = f"{key.lstrip('-').replace('-', '_')}={text or 'VALUE'}"
+            raise InputError(
+                f"'{argument}' is not key=value. Write settings as {example}, with no spaces "
+                "around '=', and quote a value that holds spaces. --help lists the keys."
+            )
+        typed[key.lstrip("+")] = text
+    return typed
+
+
+def parse_values(
+    typed: dict[str, str], schema: type[Section], groups: Collection[str] = ()
+) -> dict[str, Any]:
+    """The typed keys that are not groups, with their values. Unknown keys are refused."""
+    keys = keys_of(schema)
+    values = {}
+    for key, text in typed.items():
+        if key in groups:
+            continue
+        if key not in keys:
+            raise InputError(unknown_key(key, [*keys, *groups]))
+        values[key] = _parse_value(key, text, is_text=holds_text(keys[key]))
+    return values
+
+
+def unknown_key(key: str, known: Sequence[str]) -> str:
+    wanted = key.lower().replace("-", "_")
+    by_ending = [each for each in known if each.rpartition(".")[2] == wanted.rpartition(".")[2]]
+    within = [each for each in known if each.startswith(f"{wanted}.")]
+    near = within or by_ending or get_close_matches(wanted, known, n=1)
+    suggestion = f" Did you mean {' or '.join(near[:3])}?" if near else ""
+    return f"'{key}' is not a key.{suggestion} --help lists the keys."
+
+
+def _parse_value(key: str, text: str, *, is_text: bool) -> Any:
+    """Scalars stay text, for the schema to convert, so that a folder called 2024_01 survives."""
+    if text == "null" or (text == "None" and not is_text):
+        return None
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":  # quoted as Hydra would need
+        return text[1:-1]
+    if is_text or not text.startswith(("[", "{")):
+        return text
+    try:
+        return OverridesParser.create().parse_overrides([f"key={text}"])[0].value()
+    except HydraException:
+        try:
+            return yaml.safe_load(text)
+        except yaml.YAMLError:
+            raise InputError(
+                f"{key}={text}: is not a well-formed list. Check its brackets, and quote the whole "
+                "argument so that the shell leaves it alone."
+            ) from None

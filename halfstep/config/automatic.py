@@ -1,0 +1,47 @@
+"""Choosing the settings that were left null, to suit the data and the run's length."""
+
+import math
+
+from halfstep.config.models import Defaults
+from halfstep.config.schema import TrainConfig
+from halfstep.config.section import chosen
+
+
+def model_defaults(config: TrainConfig) -> Defaults:
+    return config.model.on_generated_data if config.data.is_generated else config.model.on_own_data
+
+
+def resolve_image_size(config: TrainConfig) -> int:
+    config.image_size = config.image_size or model_defaults(config).image_size
+    return config.image_size
+
+
+def resolve_recipe(config: TrainConfig, train_images: int) -> None:
+    defaults = model_defaults(config)
+    # A small dataset learns sooner from many small updates.
+    doublings = (train_images >= 2_000) + (train_images >= 10_000)
+    config.batch_size = config.batch_size or defaults.batch_size << doublings
+    config.epochs = config.epochs or defaults.epochs
+    config.accumulation.steps = config.accumulation.steps or 1
+    config.optimizer.lr = config.optimizer.lr or getattr(config.model.lr, config.optimizer.name)
+    _resolve_durations(config, math.ceil(train_images / config.batch_size))
+
+
+def _resolve_durations(config: TrainConfig, steps_per_epoch: int) -> None:
+    epochs = chosen(config.epochs)
+    steps = epochs * steps_per_epoch
+    if config.schedule.warmup_steps is None:
+        config.schedule.warmup_steps = min(max(steps // 20, min(10, steps // 4)), 1_000)
+    if config.freeze.warmup_steps is None:
+        config.freeze.warmup_steps = min(config.schedule.warmup_steps, 100)
+    if config.freeze.name == "gradual" and config.freeze.until_epoch is None:
+        config.freeze.until_epoch = epochs / 2
+    if config.ema.horizon_steps is None:
+        config.ema.horizon_steps = min(max(steps // 20, 2), 10_000)
+    if config.model.norm_momentum is None:
+        # The statistics must forget their start, and follow the weights, well within the run.
+        config.model.norm_momentum = round(min(max(40 / steps, 0.03), 0.2), 3)
+    if config.evaluate_every_epochs is None:
+        config.evaluate_every_epochs = max(1, min(epochs // 20, 1_000 // steps_per_epoch))
+    if config.log_every_steps is None:
+        config.log_every_steps = min(max(steps // 1_000, 1), 50)

@@ -1,0 +1,113 @@
+"""Applying what was typed on top of a saved run's config."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from halfstep.config.groups import compose_tree
+from halfstep.config.request import TrainRequest
+from halfstep.config.schema import TrainConfig
+from halfstep.config.validation import Tree, flatten, set_key, validate
+from halfstep.errors import InputError
+
+# A key stands for all the keys below it, and the longest match wins.
+FREE = (
+    *("workers", "log_every_steps", "checkpoint", "run_dir", "resume", "stop_after"),
+    *("data.root", "data.images", "data.annotations", "data.cache", "data.cache_gib"),
+    "data.accept_changes",
+)
+APPLIED = (
+    *("epochs", "device", "precision", "accumulation", "freeze", "compile", "deterministic"),
+    *("optimizer", "schedule", "ema.horizon_steps", "evaluate_every_epochs", "data.augment"),
+)
+REFUSED = {
+    "model": "the saved weights belong to the saved model",
+    "optimizer.name": "the saved optimizer state belongs to the saved optimizer",
+    "batch_size": "the run's place in its data is counted in batches",
+    "seed": "it decides the order of the data that the run is part way through",
+    "image_size": "the canvas and the anchors were fitted to it",
+    "data": "the run would go on with other data",
+    "ema": "the run's scores belong to the weights that it has been evaluating",
+    "experiment": "it is another recipe",
+}
+# These were resolved once. Typing their null or auto again keeps what was chosen.
+_AUTOMATIC = (
+    *("epochs", "batch_size", "image_size", "device", "precision.name", "accumulation.steps"),
+    *("optimizer.lr", "schedule.warmup_steps", "freeze.warmup_steps", "ema.horizon_steps"),
+    *("evaluate_every_epochs", "log_every_steps", "model.anchors", "model.norm_momentum"),
+    *("workers", "data.cache"),
+)
+_NOT_CARRIED = {"stop_after": None, "run_dir": None, "data.accept_changes": False}
+_IGNORED = ("weights", "weights_part")
+
+
+class Resumed(NamedTuple):
+    config: TrainConfig
+    changes: list[str]  # to announce
+
+
+def kind_of(key: str) -> str:
+    """The entry of FREE, APPLIED or REFUSED that decides on a key."""
+    return max(_matches(key, [*FREE, *APPLIED, *REFUSED]), key=len)
+
+
+def read_saved_config(saved: Tree) -> TrainConfig:
+    """Plain values against the schema: nothing in them is interpolated or imported."""
+    try:
+        return validate(saved, TrainConfig)
+    except InputError as error:
+        raise InputError(
+            f"The checkpoint's config is not one that halfstep wrote:\n{error}"
+        ) from None
+
+
+def resume_config(saved: Tree, request: TrainRequest) -> Resumed:
+    tree = read_saved_config(saved).model_dump(mode="json")
+    for key, value in _NOT_CARRIED.items():
+        set_key(tree, key, value)
+    before = dict(flatten(tree))
+
+    composed = compose_tree(request.choices, {}) if request.choices else {}
+    for group, option in request.choices.items():
+        if option != before.get(f"{group}.name", before.get(group)):
+            if group in REFUSED:
+                raise _refusal({group: (before.get(f"{group}.name", before.get(group)), option)})
+            tree[group] = copy.deepcopy(composed[group])
+    for key, value in request.values.items():
+        if key not in _IGNORED:
+            set_key(tree, key, value)
+    # Checking first fills in defaults and converts text, so that like is compared with like.
+    tree = validate(tree, TrainConfig).model_dump(mode="json")
+    for key, value in list(flatten(tree)):
+        if key in _AUTOMATIC and value in (None, "auto"):
+            set_key(tree, key, before[key])
+
+    changed = {key: (before.get(key), new) for key, new in flatten(tree) if new != before.get(key)}
+    if "device" in changed and before["device"] == f"{tree['device']}:0":  # cuda means cuda:0
+        del changed["device"]
+    if refused := {key: change for key, change in changed.items() if kind_of(key) in REFUSED}:
+        raise _refusal(refused)
+    if "device" in changed and "workers" not in request.values:
+        tree["workers"] = None
+    changes = [
+        _describe(key, *change) for key, change in changed.items() if kind_of(key) in APPLIED
+    ]
+    return Resumed(validate(tree, TrainConfig), changes)
+
+
+def _refusal(changes: dict[str, tuple[Any, Any]]) -> InputError:
+    reasons = [
+        f"{_describe(key, *change)} cannot be applied on a resume: {REFUSED[kind_of(key)]}."
+        for key, change in changes.items()
+    ]
+    way_out = "Leave it out, or start a new run from this one with weights= instead of resume=."
+    return InputError("\n".join([*reasons, way_out]))
+
+
+def _describe(key: str, old: Any, new: Any) -> str:
+    old, new = ("null" if value is None else value for value in (old, new))
+    return f"{key.removesuffix('.name')}={new} (was {old})"
+
+
+def _matches(key: str, entries: Iterable[str]) -> list[str]:
+    return [entry for entry in entries if f"{key}.".startswith(f"{entry}.")]

@@ -1,0 +1,184 @@
+"""The keys of `halfstep train`. A key added later needs a default, for older checkpoints."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from halfstep.config.datasets import DataSettings
+from halfstep.config.models import ModelSettings
+from halfstep.config.section import (
+    BelowOne,
+    Count,
+    CountOrZero,
+    Device,
+    Fraction,
+    ImageSize,
+    NonNegative,
+    Positive,
+    Section,
+    Text,
+)
+
+PrecisionChoice = Literal["auto", "fp32", "fp16", "bf16"]
+
+
+class LossScaleSettings(Section):
+    initial: Positive = 1024
+    """fp16: the first loss scale."""
+    floor: Positive = 0.0625
+    """fp16: an overflow is retried at half the scale, down to this."""
+    growth_interval: Count = 500
+    """fp16: the scale doubles after this many updates without an overflow."""
+
+
+class PrecisionSettings(Section):
+    name: PrecisionChoice
+    """Set by the group."""
+    loss_scale: LossScaleSettings = LossScaleSettings()
+
+
+class AccumulationSettings(Section):
+    steps: Count | None = 1
+    """The micro-batches that a batch is split into."""
+    auto: bool = False
+    """Split further when memory runs out."""
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+class FreezeStage(Section):
+    parts: Annotated[list[Text], BeforeValidator(_listed), Field(min_length=1)]
+    until_epoch: NonNegative | None = None
+    lr_factor: Positive | None = None
+
+
+class FreezeSettings(Section):
+    name: Literal["none", "backbone", "gradual"]
+    """Set by the group."""
+    until_epoch: NonNegative | None = None
+    """Epochs until all is released. Null: never for backbone, half the run for gradual."""
+    stages: list[FreezeStage] = Field(default_factory=list)
+    """[{parts: [...], until_epoch: N, lr_factor: X}, ...]: parts, name patterns or layer ranges."""
+    lr_factor: Positive = 1
+    """Released weights learn at this multiple of the rate."""
+    warmup_steps: CountOrZero | None = None
+    """Released weights warm up for this long. Null: as the schedule does, up to 100."""
+
+    @model_validator(mode="after")
+    def _has_something_to_release(self) -> Self:
+        if self.name == "none" and self.until_epoch is not None:
+            raise ValueError(
+                "freeze.until_epoch needs freeze=backbone or freeze=gradual; each of freeze.stages "
+                "takes its own until_epoch"
+            )
+        return self
+
+
+class CheckpointSettings(Section):
+    enabled: bool = True
+    """Write checkpoints."""
+    every_steps: Count | None = None
+    """Save every this many steps."""
+    every_epochs: Count | Literal["auto"] | None = None
+    """Save every this many epochs. auto: at each evaluation."""
+    every_minutes: Positive | None = None
+    """Save when this long has passed since the last save."""
+    keep: CountOrZero = 2
+    """The step-N.pt files to keep, beside last.pt."""
+    keep_best: bool = True
+    """Keep the best-scoring checkpoint as best.pt."""
+
+
+class OptimizerSettings(Section):
+    name: Literal["sgd", "adamw"]
+    """Set by the group."""
+    lr: Positive | None = None
+    """The peak learning rate. Null: the model's, for this optimizer."""
+    weight_decay: NonNegative = 0
+    """Applied to kernels, not to biases or norm weights."""
+    momentum: BelowOne = 0.9
+    """SGD's momentum, and AdamW's first beta."""
+    nesterov: bool = True
+    """SGD: use Nesterov momentum."""
+    beta2: BelowOne = 0.99
+    """AdamW's second beta."""
+    clip_norm: Positive | None = 10
+    """Clip the gradient to this norm. Null: no clipping."""
+
+
+class ScheduleSettings(Section):
+    name: Literal["cosine", "linear", "step", "constant"]
+    """Set by the group."""
+    warmup_steps: CountOrZero | None = None
+    """The linear warm-up. Null: a twentieth of the run, up to 1,000."""
+    final_factor: Fraction = 0.01
+    """cosine, linear: the share of the peak rate at the end."""
+    milestones: list[Fraction] = Field(default=[0.8, 0.9])
+    """step: the shares of the run at which the rate drops."""
+    gamma: Fraction = 0.1
+    """step: the factor of each drop."""
+
+
+class EmaSettings(Section):
+    enabled: bool = True
+    """Keep a moving average of the weights, and evaluate and predict with it."""
+    horizon_steps: Count | None = None
+    """The average's span, 1 / (1 - decay). Null: a twentieth of the run, up to 10,000."""
+
+
+class TrainConfig(Section):
+    model: ModelSettings
+    data: DataSettings
+    precision: PrecisionSettings
+    accumulation: AccumulationSettings
+    freeze: FreezeSettings
+    checkpoint: CheckpointSettings
+    optimizer: OptimizerSettings
+    schedule: ScheduleSettings
+    ema: EmaSettings = EmaSettings()
+
+    epochs: Count | None = None
+    """Passes over the training data. Null: the model's."""
+    batch_size: Count | None = None
+    """Images per update. Null: the model's, and more for a large dataset."""
+    image_size: ImageSize | None = None
+    """The longest side, in pixels. Null: the model's."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides the initial weights, the order and every random draw."""
+    weights: Text | None = None
+    """Start from a run, a checkpoint, a safetensors or state-dict file, or hf:OWNER/NAME."""
+    weights_part: Text | None = None
+    """Fill only this part from `weights`, such as backbone. Null: all that fits."""
+    resume: Text | None = None
+    """Continue a run folder or a checkpoint. auto: continue run_dir if it holds a run."""
+    run_dir: Text | None = None
+    """The run's folder. Null: a new one under outputs/."""
+    stop_after: Count | None = None
+    """Save and stop at this step. The schedule is unchanged."""
+    evaluate_every_epochs: Count | None = None
+    """Null: about twenty times a run, and at least every 1,000 steps or every epoch."""
+    log_every_steps: Count | None = None
+    """Null: about a thousand times a run, and at least every 50 steps."""
+    device: Device = "auto"
+    """auto, cpu, cuda or cuda:N."""
+    workers: CountOrZero | None = None
+    """Processes that build batches. Null: up to 8 for a GPU, none for a CPU."""
+    compile: bool = False
+    """Compile the model and its loss with torch.compile."""
+    deterministic: bool = False
+    """Use only deterministic CUDA kernels, which a bit-exact resume needs there."""
+    experiment: Text | None = None
+    """Set by the group."""
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        saving = self.checkpoint
+        if not saving.enabled and self.stop_after:
+            raise ValueError(
+                "stop_after would lose the run, since checkpoint=none writes nothing. Drop one"
+            )
+        if self.weights_part and not self.weights:
+            raise ValueError("weights_part needs weights=")
+        return self

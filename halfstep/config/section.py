@@ -1,0 +1,67 @@
+"""What every part of a schema is made of, and how its keys are listed."""
+
+from collections.abc import Iterator
+from types import NoneType, UnionType
+from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic.fields import FieldInfo
+
+T = TypeVar("T")
+
+Count = Annotated[int, Field(ge=1)]
+CountOrZero = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+ImageSize = Annotated[int, Field(ge=1, le=8192)]
+Text = Annotated[str, Field(min_length=1)]
+Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d{1,2})?)$")]
+
+
+class Section(BaseModel):
+    """A field's docstring is its help text."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        defer_build=True,
+    )
+
+
+def keys_of(schema: type[Section]) -> dict[str, FieldInfo]:
+    """Every dotted key that holds a value, over all the alternatives of each section."""
+    keys: dict[str, FieldInfo] = {}
+    for name, field in schema.model_fields.items():
+        sections = [kind for kind in _alternatives(field.annotation) if _is_section(kind)]
+        for section in sections:
+            keys |= {f"{name}.{key}": inner for key, inner in keys_of(section).items()}
+        if not sections:
+            keys[name] = field
+    return keys
+
+
+def holds_text(field: FieldInfo) -> bool:
+    return set(_alternatives(field.annotation)) - {NoneType} == {str}
+
+
+def chosen(value: T | None) -> T:
+    """An automatic setting, after it has been resolved."""
+    assert value is not None
+    return value
+
+
+def _alternatives(annotation: Any) -> Iterator[Any]:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (Union, UnionType, Annotated):
+        for argument in arguments[:1] if origin is Annotated else arguments:
+            yield from _alternatives(argument)
+    else:
+        yield annotation
+
+
+def _is_section(kind: Any) -> bool:
+    return get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, Section)

@@ -1,0 +1,8 @@
+"""Train a model: `python train.py model=yolov3 precision=fp16`. See `python train.py --help`."""
+
+import sys
+
+from halfstep.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["train", *sys.argv[1:]]))
