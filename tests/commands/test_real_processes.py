@@ -1,0 +1,51 @@
+import os
+import signal
+import sys
+import time
+
+import pytest
+
+from benchmarks.soak import soak
+from tests.support import REPOSITORY, TINY_RUN, checkpoint_of, start_training, summary_of
+
+
+@pytest.fixture
+def training(tmp_path):
+    """A long run with loader workers, some steps in."""
+    rows = tmp_path / "run" / "metrics.jsonl"
+    with start_training(*TINY_RUN, "epochs=9999", "workers=2", f"run_dir={rows.parent}") as process:
+        try:
+            while not (rows.exists() and rows.stat().st_size):
+                assert process.poll() is None, process.stdout.read()
+                time.sleep(0.05)
+            yield process
+        finally:
+            process.kill()
+
+
+def test_a_second_process_is_refused_and_sigterm_to_the_group_saves(training, halfstep):
+    assert "another process" in halfstep.train("run_dir=run", "resume=auto", status=2).err
+    os.killpg(training.pid, signal.SIGTERM)
+    out, _ = training.communicate(timeout=120)
+    assert training.returncode == 143, out
+    assert "Traceback" not in out
+    assert checkpoint_of("run")["step"] == summary_of("run")["step"] > 0
+
+
+def test_a_second_sigint_leaves_at_once(training, tmp_path):
+    # A pipe that nobody reads makes the save hang.
+    (tmp_path / "run" / "checkpoints").mkdir(exist_ok=True)
+    os.mkfifo(tmp_path / "run" / "checkpoints" / "last.pt.partial")
+    while training.poll() is None:
+        os.kill(training.pid, signal.SIGINT)
+        time.sleep(0.5)
+    assert training.returncode == 130
+    assert "Traceback" not in training.stdout.read()
+    assert summary_of(tmp_path / "run")["status"] == "running"
+
+
+def test_a_short_soak(tmp_path, monkeypatch):
+    monkeypatch.chdir(REPOSITORY)
+    report = soak([sys.executable, "-m", "tests.narrow_train"], tmp_path, kills=3)
+    assert report.kills == 3
+    assert report.differences == []

@@ -1,0 +1,49 @@
+"""Guarantee 1. Under SGD without clipping, since Adam and clipping both hide errors of scale."""
+
+import pytest
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from halfstep.data.batches import NO_OBJECT
+from tests.support import relative_error
+
+PLAIN_SGD = ("optimizer=sgd", "optimizer.clip_norm=null")
+
+
+def gradient(build, *keys, edit=lambda batch: batch):
+    updater, batches = build(*PLAIN_SGD, *keys)
+    updater.freezer.apply(0)
+    updater.optimizer.allocate(updater.freezer.trainable)
+    for module in updater.model.modules():
+        if isinstance(module, _BatchNorm):
+            module.eval()  # The guarantee leaves batch statistics aside.
+            module.weight.data.fill_(1)  # so that residual branches have gradients
+    gradients = []
+    updater.optimizer.step = lambda step: gradients.extend(
+        weight.grad.clone() for weight in updater.freezer.trainable
+    )
+    return gradients, updater.update(edit(batches[0]), 0)
+
+
+@pytest.mark.parametrize(("samples", "steps"), [(8, 2), (10, 3), (7, 2), (7, 3), (7, 8)])
+def test_any_split_gives_the_whole_batch(build, samples, steps):
+    whole, whole_outcome = gradient(build, f"batch_size={samples}")
+    split, outcome = gradient(build, f"batch_size={samples}", f"accumulation.steps={steps}")
+    assert relative_error(split, whole) < 1e-5
+    assert outcome.losses == pytest.approx(whole_outcome.losses, rel=1e-5)
+    assert outcome.gradient_norm == pytest.approx(whole_outcome.gradient_norm, rel=1e-4)
+
+
+def test_micro_batches_without_objects(build):
+    def empty_first_half(batch):
+        batch["labels"][:4] = NO_OBJECT
+        return batch
+
+    whole, _ = gradient(build, "batch_size=8", edit=empty_first_half)
+    split, _ = gradient(build, "batch_size=8", "accumulation=x4", edit=empty_first_half)
+    assert relative_error(split, whole) < 1e-5
+
+
+def test_a_short_batch_is_averaged_over_its_own_count(build):
+    full, _ = gradient(build, "batch_size=11")
+    short, _ = gradient(build, "batch_size=64", "accumulation=x2")
+    assert relative_error(short, full) < 1e-5

@@ -1,0 +1,78 @@
+"""Guarantee 3, through the command line."""
+
+import random
+import shutil
+
+import pytest
+
+from tests.support import assert_same_run, rows_of
+
+
+@pytest.fixture
+def recipe(device_name):
+    """Nine steps. The backbone is released after six; the scale doubles into overflow often."""
+    return (
+        *(f"device={device_name}", "deterministic=true", "precision=fp16", "accumulation=x2"),
+        *("data.augment.mosaic=0.5", "freeze=backbone", "freeze.until_epoch=2"),
+        *("precision.loss_scale.initial=65536", "precision.loss_scale.growth_interval=1"),
+    )
+
+
+def test_stopping_at_every_step_with_changing_workers(halfstep, recipe, family):
+    """Mid-epoch, at epochs' ends, just after overflows, and before, at and after the release."""
+    halfstep.train(*recipe, f"model={family}", "workers=0", "run_dir=unbroken")
+    assert sum(row["retries"] > 0 for row in rows_of("unbroken")[:-1]) >= 2
+
+    halfstep.train(*recipe, f"model={family}", "workers=2", "run_dir=broken", "stop_after=1")
+    for step in range(2, 9):
+        halfstep.resume("broken", f"stop_after={step}", f"workers={2 * (step % 2)}")
+    halfstep.resume("broken", "workers=2")
+    assert_same_run("broken", "unbroken")
+
+
+@pytest.mark.parametrize("case", range(4))
+def test_random_recipes_and_stops(halfstep, device_name, case):
+    draw = random.Random(case)
+    keys = (
+        *(f"device={device_name}", "deterministic=true", f"seed={draw.randrange(1000)}"),
+        f"precision={['fp16', 'bf16', 'fp32', 'fp16'][case]}",
+        f"optimizer={['sgd', 'adamw'][case % 2]}",
+        f"accumulation.steps={draw.randint(1, 4)}",
+        f"freeze={draw.choice(['none', 'gradual', 'backbone'])}",
+        f"schedule={draw.choice(['cosine', 'linear', 'step', 'constant'])}",
+        f"data.cache={draw.choice(['true', 'false'])}",
+    )
+    halfstep.train(*keys, "run_dir=unbroken")
+    for stop in [*sorted(draw.sample(range(1, 9), 2)), "null"]:
+        halfstep.train(*keys, "run_dir=broken", "resume=auto", f"stop_after={stop}")
+    assert_same_run("broken", "unbroken")
+
+
+@pytest.mark.parametrize("damage", ["truncated", "flipped", "missing"])
+def test_falling_back_from_damaged_checkpoints(halfstep, recipe, tmp_path, damage):
+    keys = (*recipe, "checkpoint.every_steps=1", "checkpoint.keep=3")
+    halfstep.train(*keys, "run_dir=unbroken")
+    halfstep.train(*keys, "run_dir=broken", "stop_after=8")
+    for name in ("last.pt", "step-8.pt"):
+        file = tmp_path / "broken" / "checkpoints" / name
+        content = bytearray(file.read_bytes())
+        content[2000] ^= 1
+        file.write_bytes(content[: len(content) // 2] if damage == "truncated" else content)
+        if damage == "missing":
+            file.unlink()
+
+    out = halfstep.resume("broken").out
+
+    assert ("last.pt is damaged" in out) == (damage != "missing")
+    assert "step-7.pt at step 7" in out
+    assert_same_run("broken", "unbroken")
+
+
+def test_a_copied_run_continues_and_leaves_the_original_alone(halfstep, recipe, tmp_path):
+    halfstep.train(*recipe, "run_dir=unbroken")
+    halfstep.train(*recipe, "run_dir=original", "stop_after=4", "checkpoint.keep=1")
+    files = {file: file.read_bytes() for file in (tmp_path / "original").rglob("*.*")}
+    shutil.copytree("original", "copy")
+    halfstep.resume("copy")
+    assert_same_run("copy", "unbroken")
+    assert {file: file.read_bytes() for file in (tmp_path / "original").rglob("*.*")} == files

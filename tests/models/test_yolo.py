@@ -1,0 +1,144 @@
+import pytest
+import torch
+from torch.nn import functional as F
+
+from halfstep.data.batches import NO_OBJECT
+from halfstep.models.yolo import Yolo
+from halfstep.models.yolo import architectures as layers
+from halfstep.models.yolo.anchors import anchors_cover, fit_anchors
+from halfstep.models.yolo.darknet import Darknet, DarknetMaxPool
+from halfstep.models.yolo.head import HeadOutput
+from halfstep.models.yolo.loss import yolo_loss
+
+HEADER_BYTES = 20
+
+
+def weights_file_bytes(modules):
+    tensors = (tensor for module in modules for tensor in module.state_dict().values())
+    return HEADER_BYTES + 4 * sum(each.numel() for each in tensors if each.is_floating_point())
+
+
+@pytest.mark.parametrize(
+    ("name", "first_layers", "size"),
+    [
+        ("yolov3", None, 248_007_048),
+        ("yolov3", 75, 162_482_580),
+        ("yolov3_spp", None, 252_209_544),
+        ("yolov3_tiny", None, 35_434_956),
+        ("yolov3_tiny", 15, 30_973_396),
+    ],
+)
+def test_sizes_match_darknets_weight_files(name, first_layers, size):
+    with torch.device("meta"):
+        network = Darknet(layers.ARCHITECTURES[name].layers, 85)
+    assert weights_file_bytes(list(network)[:first_layers]) == size
+
+
+def layer_from_cfg(section):
+    kind, *lines = [line for line in section.replace(" ", "").splitlines() if line[:1] not in "#"]
+    keys = dict(line.split("=") for line in lines)
+
+    def numbers(key):
+        return tuple(map(int, keys[key].split(",")))
+
+    if keys.get("activation") == "leaky" and keys["batch_normalize"] == "1":
+        return layers.Conv(*numbers("filters"), *numbers("size"), *numbers("stride"))
+    return {
+        "convolutional]": lambda: layers.HeadConv(),
+        "yolo]": lambda: layers.Head(numbers("mask")),
+        "shortcut]": lambda: layers.Shortcut(*numbers("from")),
+        "route]": lambda: layers.Route(numbers("layers")),
+        "maxpool]": lambda: layers.MaxPool(*numbers("size"), *numbers("stride")),
+        "upsample]": lambda: layers.Upsample(*numbers("stride")),
+    }[kind]()
+
+
+@pytest.mark.parametrize("name", layers.ARCHITECTURES)
+def test_layer_for_layer_darknets(name, shared_data):
+    cfg = (shared_data / "darknet" / "cfg" / f"{name.replace('_', '-')}.cfg").read_text()
+    expected = [layer_from_cfg(section) for section in cfg.split("[")[2:]]
+    assert layers.ARCHITECTURES[name].layers == expected
+
+
+@pytest.mark.parametrize(("size", "stride"), [(2, 2), (2, 1), (5, 1), (3, 2), (4, 2)])
+@pytest.mark.parametrize("side", [6, 7])
+def test_max_pool_pads_as_darknet_does(size, stride, side):
+    features = -torch.rand(1, 2, side, side) - 1
+    before = (size - 1) // 2
+    padded = F.pad(features, (before, size - 1 - before) * 2, value=-torch.inf)
+    pool = DarknetMaxPool(layers.MaxPool(size, stride))
+    assert torch.equal(pool(features), F.max_pool2d(padded, size, stride))
+
+
+def test_heads_are_sized_from_the_classes(narrow_models):
+    model = Yolo("yolov3", ["a", "b"], [[n, n] for n in range(1, 10)], 0.5, 100)
+    heads = model(torch.zeros(2, 3, 64, 96))
+    assert [(head.stride, *head.logits.shape) for head in heads] == [
+        (32, 2, 2, 3, 3, 7),
+        (16, 2, 4, 6, 3, 7),
+        (8, 2, 8, 12, 3, 7),
+    ]
+    assert heads[0].anchors[:, 0].tolist() == [7, 8, 9]
+
+
+def head_of(logits):
+    return HeadOutput(logits, torch.tensor([[20.0, 10.0]]), 16)
+
+
+def test_decoding():
+    logits = torch.zeros(1, 2, 3, 1, 6)
+    logits[0, 1, 2, 0, :4] = torch.tensor([100, -100, 0.0, torch.tensor(2.0).log()])
+    boxes, scores = head_of(logits).scored_boxes()
+    assert boxes[0, 1].tolist() == [14, 3, 34, 13]
+    assert boxes[0, 5].tolist() == pytest.approx([46, -2, 66, 18])
+    assert scores.unique().tolist() == [0.25]
+
+
+def loss_for(logits, boxes, labels):
+    return yolo_loss([head_of(logits)], torch.tensor([boxes]).float(), torch.tensor([labels]))
+
+
+def test_a_truth_trains_its_own_cell_and_the_two_nearest():
+    logits = torch.zeros(1, 4, 4, 1, 7, requires_grad=True)
+    sums, count, _ = loss_for(logits, [[10, 39, 30, 49]], [1])  # centre at column 1.25, row 2.75
+    (gradient,) = torch.autograd.grad(sums["class"], logits)
+    assert count == 3
+    assert (gradient[0, :, :, 0, 6] < 0).nonzero().tolist() == [[2, 0], [2, 1], [3, 1]]
+
+
+def test_spare_slots_change_nothing():
+    logits, box = torch.randn(1, 4, 4, 1, 7), [10, 39, 30, 49]
+    padded = loss_for(logits, [box, [0, 0, 0, 0], box], [1, NO_OBJECT, NO_OBJECT])
+    torch.testing.assert_close(padded, loss_for(logits, [box], [1]))
+
+
+@pytest.mark.parametrize("logit", [-100.0, 0.0, 100.0])
+@pytest.mark.parametrize(
+    "box", [[54, 59, 74, 69], [0, 0, 0, 0], [64, 64, 64, 64], [-2, 3, 18, 13], [0, 0, 1e4, 1e4]]
+)
+def test_extreme_logits_and_boxes_stay_finite(logit, box):
+    logits = torch.full((1, 4, 4, 1, 6), logit, requires_grad=True)
+    sums, count, _ = loss_for(logits, [box], [0])
+    total = sum(sums.values())
+    total.backward()
+    assert count >= 1
+    assert total.isfinite()
+    assert logits.grad.isfinite().all()
+
+
+def test_anchors_reach_rare_sizes():
+    generator = torch.Generator().manual_seed(0)
+    groups = [(10, 30), (40, 900), (150, 30)]
+    sizes = torch.cat(
+        [side * (1 + torch.rand(n, 2, generator=generator) / 5) for side, n in groups]
+    )
+    anchors = fit_anchors(sizes, 6)
+    assert anchors_cover(sizes, anchors)
+    assert not anchors_cover(sizes, anchors[2:4])
+    assert anchors.prod(dim=1).diff().min() >= 0
+
+
+def test_one_box_is_enough_to_fit_anchors():
+    torch.testing.assert_close(
+        fit_anchors(torch.tensor([[5.0, 7]]), 2), torch.tensor([[5.0, 7]] * 2)
+    )

@@ -1,0 +1,104 @@
+"""Models small enough to train hundreds of times in a test run."""
+
+from dataclasses import replace
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from halfstep.engine.contract import Losses, Model
+from halfstep.engine.device import place
+from halfstep.engine.ema import Ema
+from halfstep.engine.freezing import Freezer
+from halfstep.engine.optimizer import Optimizer, OptimizerSettings
+from halfstep.engine.precision import LossScale, Precision
+from halfstep.engine.schedule import Schedule
+from halfstep.engine.update import Accumulation, Updater
+from halfstep.models.yolo.architectures import ARCHITECTURES, Conv
+
+
+def narrow_yolos(divisor=16):
+    """The real YOLOs, layer for layer, with a fraction of the channels."""
+    return {
+        name: architecture._replace(
+            layers=[
+                replace(layer, filters=max(2, layer.filters // divisor))
+                if isinstance(layer, Conv)
+                else layer
+                for layer in architecture.layers
+            ]
+        )
+        for name, architecture in ARCHITECTURES.items()
+    }
+
+
+class Toy(Model):
+    """Like a detector, it averages over a count that differs from sample to sample."""
+
+    def __init__(self, norm=True, dropout=0.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.backbone = nn.Sequential(
+            nn.Conv2d(3, 6, 3, bias=not norm),
+            nn.BatchNorm2d(6) if norm else nn.Identity(),
+            nn.Tanh(),
+        )
+        self.neck = nn.Sequential(
+            nn.Flatten(), nn.Linear(24, 8), nn.BatchNorm1d(8) if norm else nn.Identity()
+        )
+        self.head = nn.Sequential(nn.Dropout(dropout), nn.Linear(8, 4))
+        self.commits = []
+
+    def forward(self, images):
+        return self.head(self.neck(self.backbone(images))).float()
+
+    def losses(self, batch):
+        errors = F.mse_loss(self(batch["x"]), batch["y"], reduction="none")
+        return Losses({"fit": (errors * batch["used"]).sum()}, batch["used"].sum(), batch["y"])
+
+    def after_update(self, carried):
+        self.commits.append(torch.cat(carried))
+
+
+def toy_batch(samples, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    used = (torch.rand(samples, 4, generator=generator) < 0.6).float()
+    used[0, 0] = 1
+    return {
+        "x": torch.randn(samples, 3, 4, 4, generator=generator),
+        "y": torch.randn(samples, 4, generator=generator),
+        "used": used,
+    }
+
+
+def make_updater(
+    model,
+    *,
+    precision="fp32",
+    steps=1,
+    auto=False,
+    optimizer=None,
+    schedule=None,
+    stages=(),
+    release_warmup=0,
+    scale=1024.0,
+    batch_size=8,
+    device="cpu",
+    **options,
+):
+    device = torch.device(device, 0) if device == "cuda" else torch.device(device)
+    place(model, device)
+    freezer = Freezer(model, stages, release_warmup)
+    settings = optimizer or OptimizerSettings("sgd", lr=0.1)
+    return Updater(
+        model=model,
+        optimizer=Optimizer(model, settings, schedule or Schedule("constant", 100), freezer),
+        freezer=freezer,
+        precision=Precision(precision, device),
+        accumulation=Accumulation(steps, auto),
+        batch_size=batch_size,
+        seed=0,
+        loss_scale=LossScale(scale, 1.0, 500) if precision == "fp16" else None,
+        ema=Ema(model, 10),
+        **options,
+    )

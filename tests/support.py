@@ -1,0 +1,137 @@
+"""Running commands, and reading and comparing what they leave."""
+
+import copy
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+from halfstep.cli import main
+
+REPOSITORY = Path(__file__).resolve().parents[1]
+# Three epochs of three steps, the last batch of each short.
+TINY_RUN = (
+    *("model=yolov3_tiny", "image_size=64", "batch_size=4", "epochs=3", "device=cpu"),
+    *("data.generated.train_images=11", "data.generated.val_images=4"),
+)
+_TIMINGS = ("images_per_second", "peak_memory_gib")
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+class Command:
+    def __init__(self, capsys):
+        self._capsys = capsys
+
+    def __call__(self, *arguments, status=0):
+        returned = main([str(argument) for argument in arguments])
+        result = Result(returned, *self._capsys.readouterr())
+        assert result.status == status, result.out + result.err
+        return result
+
+    def train(self, *arguments, status=0):
+        return self("train", *TINY_RUN, *arguments, status=status)
+
+    def resume(self, source, *arguments, status=0):
+        return self("train", f"resume={source}", *arguments, status=status)
+
+
+def start_training(*arguments, **options):
+    """The narrowed models in a process of their own, for tests that send it signals."""
+    return subprocess.Popen(
+        [sys.executable, "-m", "tests.narrow_train", *map(str, arguments)],
+        cwd=REPOSITORY,
+        env=os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        **options,
+    )
+
+
+def checkpoint_of(run, name="last.pt"):
+    return torch.load(Path(run, "checkpoints", name), weights_only=True)
+
+
+def summary_of(run):
+    return json.loads(Path(run, "summary.json").read_text())
+
+
+def rows_of(run):
+    """metrics.jsonl, without what differs between two runs of one recipe."""
+    rows = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
+    return [{name: row[name] for name in row if name not in _TIMINGS} for row in rows]
+
+
+def tensorboard_steps(run):
+    """Tag → the steps written for it, with none of the purging that a reader might do."""
+    steps = {}
+    for file in sorted(Path(run, "tensorboard").iterdir()):
+        for event in LegacyEventFileLoader(str(file)).Load():
+            for value in event.summary.value:
+                steps.setdefault(value.tag, []).append(event.step)
+    return steps
+
+
+def state_of(updater):
+    return copy.deepcopy({name: part.state_dict() for name, part in updater.stateful().items()})
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def assert_same_run(actual, expected):
+    first, second = checkpoint_of(actual), checkpoint_of(expected)
+    for part in ("step", "model", "ema", "optimizer", "loss_scale"):
+        assert_identical(first.get(part), second.get(part))
+    assert first["progress"] == second["progress"]
+    assert rows_of(actual) == rows_of(expected)
+    assert tensorboard_steps(actual) == tensorboard_steps(expected)
+
+
+def relative_error(actual, expected):
+    actual, expected = (torch.cat([t.double().flatten() for t in ts]) for ts in (actual, expected))
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+def voc_xml(objects, filename="", size=(0, 0)):
+    """`objects` holds (name, x0, y0, x1, y1) tuples."""
+    rows = "".join(
+        f"\n  <object><name>{name}</name><bndbox><xmin>{x0}</xmin><ymin>{y0}</ymin>"
+        f"<xmax>{x1}</xmax><ymax>{y1}</ymax></bndbox></object>"
+        for name, x0, y0, x1, y1 in objects
+    )
+    return (
+        f"<annotation>\n  <filename>{filename}</filename>\n  <size><width>{size[0]}</width>"
+        f"<height>{size[1]}</height></size>{rows}\n</annotation>\n"
+    )
+
+
+def write_voc(root, names=("cat", "dog"), count=10, images="JPEGImages", labels="Annotations"):
+    """80×60 images of noise, `img0` onwards, each with one bright box of each class."""
+    rng = np.random.default_rng(0)
+    for folder in (images, labels):
+        Path(root, folder).mkdir(parents=True, exist_ok=True)
+    for number in range(count):
+        pixels = rng.integers(0, 60, (60, 80, 3), dtype=np.uint8)
+        objects = []
+        for name in names:
+            x, y = rng.integers(0, 30, 2)
+            pixels[y : y + 24, x : x + 32] = 220
+            objects.append((name, x, y, x + 32, y + 24))
+        Image.fromarray(pixels).save(Path(root, images, f"img{number}.jpg"))
+        Path(root, labels, f"img{number}.xml").write_text(voc_xml(objects), encoding="utf-8")
+    return Path(root)
