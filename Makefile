@@ -30,7 +30,7 @@ lint: setup ## Run ruff, mypy and import-linter
 	ln -s "$(CURDIR)"/halfstep/* $(foreach part,conf data engine models,"$(CURDIR)/$(part)") $(VIEW)/halfstep/
 	ln -s "$(CURDIR)/benchmarks" "$(CURDIR)/train.py" $(VIEW)/
 	cd $(VIEW) && ../bin/mypy --config-file ../../pyproject.toml --cache-dir ../mypy-cache -p halfstep -p benchmarks -m train
-	cd $(VIEW) && ../bin/lint-imports --config ../../pyproject.toml --no-cache --no-logo
+	cd $(VIEW) && ../bin/lint-imports --no-cache --no-logo ../../pyproject.toml
 
 bench: setup ## Measure the speed targets on this machine
 	$(BIN)/python -m benchmarks.speed $(ARGS)

@@ -1,13 +1,16 @@
 """Detection batches, each a pure function of its number."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from halfstep.data.augment import Augmenter
+from halfstep.data.dataset import Split
 from halfstep.data.fitted_images import FittedImages
 from halfstep.data.order import Order
 
@@ -21,26 +24,15 @@ class TrainingBatches:
     order: Order
 
     def __getitem__(self, step: int) -> dict[str, Tensor]:
-        """`images` (N, H, W, 3) uint8, `colour_maps` (N, 3, 4), `boxes` (N, M, 4), `labels` (N, M).
-
-        Spare slots have the label NO_OBJECT. M is a power of two, so compiled code sees few shapes.
-        """
+        """`images` (N, H, W, 3) uint8, `colour_maps` (N, 3, 4), and padded `boxes` and `labels`."""
         samples = [self.augmenter.sample(index, rng) for index, rng in self.order.at(step)]
-        most = max(_FEWEST_BOX_SLOTS, *(len(sample.labels) for sample in samples))
-        slots = 2 ** math.ceil(math.log2(most))
-        boxes = np.zeros((len(samples), slots, 4), np.float32)
-        labels = np.full((len(samples), slots), NO_OBJECT, np.int64)
-        for row, sample in enumerate(samples):
-            boxes[row, : len(sample.labels)] = sample.boxes
-            labels[row, : len(sample.labels)] = sample.labels
-        arrays = {
-            "images": np.stack([sample.pixels for sample in samples]),
-            "colour_maps": np.stack([sample.colour_map for sample in samples]),
-            "boxes": boxes,
-            "labels": labels,
-            "counts/cropped_boxes": np.array([sample.cropped_boxes for sample in samples]),
+        pixels, boxes, labels, colour_maps, cropped_boxes = zip(*samples, strict=True)
+        return {
+            "images": torch.from_numpy(np.stack(pixels)),
+            "colour_maps": torch.from_numpy(np.stack(colour_maps)),
+            **_padded(boxes, labels),
+            "counts/cropped_boxes": torch.tensor(cropped_boxes),
         }
-        return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
 @dataclass(frozen=True)
@@ -70,3 +62,34 @@ class InferenceBatches:
             "frames": torch.tensor(frames, dtype=torch.float32),
             "scales": torch.from_numpy(self.images.scales[indices]),
         }
+
+
+@dataclass(frozen=True)
+class ValidationBatches(InferenceBatches):
+    """Also with `boxes` and `labels`, for the validation loss."""
+
+    split: Split
+
+    def __getitem__(self, number: int) -> dict[str, Tensor]:
+        batch = super().__getitem__(number)
+        boxes, labels, _ = zip(*map(self.split.objects, batch["indices"].tolist()), strict=True)
+        truth = _padded(boxes, labels)
+        scales, starts = (
+            pair.repeat(1, 2)[:, None] for pair in (batch["scales"], batch["frames"][:, :2])
+        )
+        return batch | truth | {"boxes": truth["boxes"] * scales + starts}
+
+
+def _padded(
+    boxes: Sequence[NDArray[np.float32]], labels: Sequence[NDArray[np.int64]]
+) -> dict[str, Tensor]:
+    """`boxes` (N, M, 4) and `labels` (N, M), whose spare slots have the label NO_OBJECT.
+
+    M is a power of two, so that compiled code sees few shapes.
+    """
+    slots = 2 ** math.ceil(math.log2(max(_FEWEST_BOX_SLOTS, *map(len, labels))))
+    padded_boxes = np.zeros((len(boxes), slots, 4), np.float32)
+    padded_labels = np.full((len(labels), slots), NO_OBJECT, np.int64)
+    for row, count in enumerate(map(len, labels)):
+        padded_boxes[row, :count], padded_labels[row, :count] = boxes[row], labels[row]
+    return {"boxes": torch.from_numpy(padded_boxes), "labels": torch.from_numpy(padded_labels)}

@@ -44,7 +44,11 @@ class FittedImages:
         return int(self._offsets[-1])
 
     def keep_in_memory(self) -> None:
-        """Decode everything now, into one array that forked workers share."""
+        """In one array, which forked workers share."""
+        self._kept = self.decode_all()
+
+    def decode_all(self) -> NDArray[np.uint8]:
+        """Every image's pixels, flattened and end to end."""
         kept = np.empty(self.total_bytes, np.uint8)
 
         def decode(index: int) -> str | None:
@@ -58,4 +62,4 @@ class FittedImages:
             problems = [problem for problem in pool.map(decode, range(len(self))) if problem]
         if problems:
             raise InputError(f"These images are damaged:\n{bulleted(problems)}")
-        self._kept = kept
+        return kept

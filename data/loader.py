@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections.abc import Generator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -20,8 +20,14 @@ class Batches(Protocol):
     def __getitem__(self, number: int, /) -> dict[str, Tensor]: ...
 
 
+@runtime_checkable
+class FinishedOnDevice(Protocol):
+    def finish(self, request: dict[str, Tensor], number: int, /) -> dict[str, Tensor]:
+        """Turn what was built on the host, now on the device, into the batch."""
+
+
 def load(
-    batches: Batches, numbers: range, *, workers: int, pin_memory: bool
+    batches: Batches, numbers: range, *, workers: int, device: torch.device
 ) -> Generator[dict[str, Tensor], None, None]:
     """The batches with those numbers, in order. Closing the generator ends the workers."""
     with warnings.catch_warnings():
@@ -31,15 +37,18 @@ def load(
             batch_size=None,
             sampler=numbers,
             num_workers=min(workers, len(numbers)),
-            pin_memory=pin_memory,
+            pin_memory=device.type == "cuda",
             worker_init_fn=_live_and_die_with_parent,
             generator=torch.Generator(),  # or it would draw from the global one
         )
         loading = iter(loader)
     try:
-        for batch in loading:
+        for number, batch in zip(numbers, loading, strict=True):
             if isinstance(batch, InputError):
                 raise batch
+            if isinstance(batches, FinishedOnDevice):
+                moved = {name: each.to(device, non_blocking=True) for name, each in batch.items()}
+                batch = batches.finish(moved, number)
             yield batch
     finally:
         # Workers ignore SIGTERM, so any left to the interpreter's exit would hang it.

@@ -7,12 +7,15 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-_ORDER_STREAM, _SAMPLE_STREAM = 1, 2
+_ORDER_STREAM, _SAMPLE_STREAM, _BATCH_STREAM = 1, 2, 3
 
 
 @dataclass(frozen=True)
 class Order:
-    """Every sample once an epoch, so an epoch's last batch may be short."""
+    """Every sample once an epoch, so an epoch's last batch may be short.
+
+    A `step` here means the batch that follows that many others.
+    """
 
     samples: int
     batch_size: int
@@ -22,15 +25,33 @@ class Order:
     def steps_per_epoch(self) -> int:
         return math.ceil(self.samples / self.batch_size)
 
-    def at(self, step: int) -> list[tuple[int, np.random.Generator]]:
-        """Each sample of the batch that follows `step` others: its index, and its own generator."""
+    def indices(self, step: int) -> NDArray[np.int64]:
         epoch, place = divmod(step, self.steps_per_epoch)
         start = place * self.batch_size
-        indices = _shuffled(self.samples, self.seed, epoch)[start : start + self.batch_size]
+        return _shuffled(self.samples, self.seed, epoch)[start : start + self.batch_size]
+
+    def at(self, step: int) -> list[tuple[int, np.random.Generator]]:
+        """Each sample's index, and a generator that is its own for this epoch."""
+        epoch = step // self.steps_per_epoch
         return [
             (index, np.random.default_rng([_SAMPLE_STREAM, epoch, index, self.seed]))
-            for index in indices.tolist()
+            for index in self.indices(step).tolist()
         ]
+
+    def uniforms(self, step: int, count: int) -> NDArray[np.float64]:
+        """(N, count) numbers in [0, 1), keyed as `at` is, at a fraction of its cost a sample."""
+        position = [_SAMPLE_STREAM, step // self.steps_per_epoch, self.seed]
+        key = np.random.SeedSequence(position).generate_state(1, np.uint64)
+        counters = (self.indices(step)[:, None] * count + np.arange(count)).astype(np.uint64)
+        # SplitMix64, whose output at any place in its sequence can be computed directly.
+        bits = key + counters * np.uint64(0x9E3779B97F4A7C15)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+        uniforms: NDArray[np.float64] = (bits >> np.uint64(11)) * 2.0**-53
+        return uniforms
+
+    def batch_generator(self, step: int) -> np.random.Generator:
+        return np.random.default_rng([_BATCH_STREAM, step, self.seed])
 
 
 @lru_cache(maxsize=2)

@@ -51,7 +51,7 @@ def assign_splits(
     val = groups.get("val", set())
     train = groups.get("train") or groups.get("trainval", set()) - val
     if not val and len(train) > 1:
-        val = _hold_out(sorted(train), val_fraction)
+        val = hold_out(sorted(train), val_fraction)
         train = train - val
         notes.append(
             f"The dataset has no validation split, so {len(val):,} training images are held out "
@@ -67,19 +67,20 @@ def assign_splits(
     return Assignment(sorted(train), sorted(val), notes)
 
 
-def _hold_out(labels: list[Path], fraction: float) -> set[Path]:
+def hold_out(labels: list[Path], fraction: float) -> set[Path]:
+    """The same ones in every run, and never all."""
     count = min(max(1, round(fraction * len(labels))), len(labels) - 1)
     return {labels[index] for index in np.random.default_rng(0).permutation(len(labels))[:count]}
 
 
-def _role(name: str) -> str | None:
+def role_of(name: str) -> str | None:
     return _ROLES.get(name.lower().rstrip("0123456789_-"))  # train2017 is train
 
 
 def _by_folders(root: Path, labels: Sequence[Path]) -> dict[str, set[Path]]:
     groups = defaultdict(set)
     for label in labels:
-        roles = [role for part in label.relative_to(root).parent.parts if (role := _role(part))]
+        roles = [role for part in label.relative_to(root).parent.parts if (role := role_of(part))]
         if roles:
             groups[roles[-1]].add(label)
     return dict(groups)

@@ -18,13 +18,16 @@ class _AcceptsSingleValues(_BatchNorm):
         return super().forward(input)
 
 
-class _BatchNorm1d(_AcceptsSingleValues, nn.BatchNorm1d): ...
+class TolerantBatchNorm1d(_AcceptsSingleValues, nn.BatchNorm1d): ...
 
 
-class _BatchNorm2d(_AcceptsSingleValues, nn.BatchNorm2d): ...
+class TolerantBatchNorm2d(_AcceptsSingleValues, nn.BatchNorm2d): ...
 
 
-_TOLERANT: dict[type, type] = {nn.BatchNorm1d: _BatchNorm1d, nn.BatchNorm2d: _BatchNorm2d}
+_TOLERANT: dict[type, type] = {
+    nn.BatchNorm1d: TolerantBatchNorm1d,
+    nn.BatchNorm2d: TolerantBatchNorm2d,
+}
 
 
 def accept_single_values(model: nn.Module) -> None:

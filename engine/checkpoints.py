@@ -50,7 +50,7 @@ class Checkpoints:
     def save_if_due(self) -> None:
         """Holds training up only to copy the state, and for a save that is still being written."""
         policy, step = self._policy, self._progress.step
-        if not policy.enabled or self._moment() == self._last_moment:
+        if not policy.enabled or step == 0 or self._moment() == self._last_moment:
             return
         is_due = any(step % interval == 0 for interval in policy.step_intervals) or (
             policy.every_seconds and time.monotonic() - self._last_time >= policy.every_seconds

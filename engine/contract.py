@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -40,16 +40,25 @@ class Model(nn.Module, ABC):
         """For each tensor sized by the classes: what its rows would mean with these classes."""
         return {}
 
+    def after_initial_weights(self, fresh: list[str]) -> None:
+        """Runs once initial weights are loaded, with the names of the tensors that they lacked."""
+
+    def current_name(self, name: str) -> str:
+        """What this model calls a tensor that a file of initial weights calls `name`."""
+        return name
+
 
 class Evaluation(NamedTuple):
     metrics: dict[str, float]  # fractions; the first picks the best checkpoint, higher being better
     per_class: dict[str, dict[str, float]]
+    loss: float | None = None
+    picks_best: bool = True  # False where no metric says how good the model is
 
 
 class Evaluator(Protocol):
-    def reset(self) -> None: ...
+    """Keeps no state, so that findings can come from any batch in any process."""
 
-    def add(self, model: Model, batch: Batch) -> None:
-        """Runs under autocast, without gradients, with the model in evaluation mode."""
+    def add(self, model: Model, batch: Batch) -> Any:
+        """One batch's findings. Runs under autocast and no_grad, in evaluation mode."""
 
-    def result(self) -> Evaluation: ...
+    def result(self, findings: list[Any]) -> Evaluation: ...

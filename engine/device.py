@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import sys
+from itertools import pairwise
 
 import torch
 from torch import nn
@@ -54,11 +55,19 @@ def place(model: nn.Module, device: torch.device) -> None:
             weight.data = weight.data.to(memory_format=torch.channels_last)
 
 
-def micro_batches(batch: Batch, count: int, device: torch.device) -> list[Batch]:
-    """Up to `count` near-equal parts of a batch, none empty, copied without blocking."""
-    count = min(count, batch_length(batch))
-    pieces = [tensor.to(device, non_blocking=True).tensor_split(count) for tensor in batch.values()]
-    return [dict(zip(batch, piece, strict=True)) for piece in zip(*pieces, strict=True)]
+def micro_batches(batch: Batch, count: int, device: torch.device) -> dict[int, Batch]:
+    """A batch's `count` near-equal parts by their place, less empty ones, copied without blocking.
+
+    The cuts nest: those of any multiple of `count` include these.
+    """
+    length = batch_length(batch)
+    batch = {name: tensor.to(device, non_blocking=True) for name, tensor in batch.items()}
+    cuts = [-(-length * place // count) for place in range(count + 1)]
+    return {
+        place: {name: tensor[start:end] for name, tensor in batch.items()}
+        for place, (start, end) in enumerate(pairwise(cuts))
+        if end > start
+    }
 
 
 def batch_length(batch: Batch) -> int:

@@ -9,6 +9,7 @@ import torch
 from halfstep.engine.checkpoints import Checkpoints
 from halfstep.engine.contract import Batch, Evaluation, Evaluator
 from halfstep.engine.device import micro_batches
+from halfstep.engine.gradients import seed_draws
 from halfstep.engine.progress import Plan, Progress
 from halfstep.engine.reporter import Reporter
 from halfstep.engine.signals import StopRequest
@@ -71,15 +72,16 @@ class Loop:
         """Score the averaged weights where there are any. None if a stop request cuts it short."""
         updater = self.updater
         model = (updater.ema.model if updater.ema else updater.model).eval()
-        self.evaluator.reset()
+        findings = []
         with torch.no_grad(), closing(self.validation_batches()) as batches:
-            for batch in batches:
+            for number, batch in enumerate(batches):
                 if self.stop.signal:
                     return None
-                for part in micro_batches(batch, updater.accumulation.steps, updater.device):
-                    with updater.precision.autocast():
-                        self.evaluator.add(model, part)
-        return self.evaluator.result()
+                seed_draws(updater.device, updater.seed, number)  # A loss may sample.
+                parts = micro_batches(batch, updater.accumulation.steps, updater.device)
+                with updater.precision.autocast():
+                    findings += [self.evaluator.add(model, part) for part in parts.values()]
+        return self.evaluator.result(findings)
 
     def _explain_skips(self, outcome: Outcome) -> str:
         wider = ", or use precision=bf16 or fp32" if self.updater.loss_scale else ""

@@ -37,7 +37,7 @@ class MetricsLog:
             _truncate_events(file, step)
         rows.touch()
         self._rows = rows.open("r+b", buffering=0)
-        self._row, self._row_start, self._row_end = _last_row(self._rows.read(), step)
+        self._row, self._row_start, self._row_end = _last_row(self._rows.read(), step or -1)
         self._rows.truncate(self._row_end)
         self._event_file = (events / f"events.out.tfevents.{time.time_ns()}").open(
             "wb", buffering=0

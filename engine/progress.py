@@ -15,13 +15,16 @@ class Plan:
     evaluate_every: int
     log_every: int
     stop_after: int | None = None
+    evaluate_at_start: bool = False
 
     @property
     def last_step(self) -> int:
         return min(self.total_steps, self.stop_after or self.total_steps)
 
     def evaluates_at(self, step: int) -> bool:
-        return step > 0 and (step % self.evaluate_every == 0 or step == self.total_steps)
+        if step == 0:
+            return self.evaluate_at_start
+        return step % self.evaluate_every == 0 or step == self.total_steps
 
     def is_finished(self, progress: "Progress") -> bool:
         return progress.step == progress.evaluated_step == self.total_steps
@@ -48,9 +51,10 @@ class Progress:
 
     def count_evaluation(self, evaluation: Evaluation) -> None:
         self.evaluated_step = self.step
-        self.metrics, self.per_class = evaluation
+        self.metrics, self.per_class = evaluation.metrics, evaluation.per_class
         name, score = next(iter(self.metrics.items()))
-        if self.best_step is None or score >= self.best_metrics[name]:
+        is_better = self.best_step is None or score >= self.best_metrics[name]
+        if is_better and evaluation.picks_best and self.step > 0:
             self.best_step, self.best_metrics = self.step, self.metrics
 
     def forget_best(self) -> None:

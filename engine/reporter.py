@@ -26,7 +26,7 @@ _SECONDS_BETWEEN_REDRAWS = 0.2
 _LINE_WIDTH = 100
 _ZERO_SCORE = 0.005
 _LEARNING_SCORE = 0.1
-_METRIC_TITLES = {"ap": "AP", "ap50": "AP50"}
+_METRIC_TITLES = {"ap": "AP", "ap50": "AP50", "top1": "top-1", "top5": "top-5", "knn_top1": "kNN"}
 
 
 class Reporter:
@@ -94,10 +94,12 @@ class Reporter:
         row = {f"val/{metric}": value for metric, value in evaluation.metrics.items()}
         for name, scores in evaluation.per_class.items():
             row |= {f"val_{metric}/{name}": value for metric, value in scores.items()}
+        headline = f"{self._position()}  {format_metrics(evaluation.metrics)}"
+        if evaluation.loss is not None:
+            row["val/loss"] = evaluation.loss
+            headline += f"  validation loss {evaluation.loss:.3f}"
         self._metrics_log.write(step, row)
-
-        lines = [f"{self._position()}  {format_metrics(evaluation.metrics)}"]
-        log.info("\n".join([*lines, *_class_table(evaluation.per_class)]))
+        log.info("\n".join([headline, *_class_table(evaluation.per_class)]))
         if stuck := self._stuck_classes(evaluation):
             log.warning(
                 f"Stuck at zero: {', '.join(stuck)}. Check those labels and that training has "
@@ -126,6 +128,8 @@ class Reporter:
 
     def _position(self) -> str:
         step, plan = self._progress.step, self._plan
+        if step == 0:
+            return "before training"
         epoch, epochs = (math.ceil(n / plan.steps_per_epoch) for n in (step, plan.total_steps))
         return f"epoch {epoch}/{epochs}  step {step:,}/{plan.total_steps:,}"
 
@@ -145,7 +149,8 @@ class Reporter:
         at_zero = [name for name, score in now.items() if score < _ZERO_SCORE]
         if self._progress.step == self._plan.total_steps:
             return at_zero
-        others_learn = any(score > _LEARNING_SCORE for score in now.values())
+        is_early = self._progress.step < self._plan.total_steps / 4
+        others_learn = not is_early and any(score > _LEARNING_SCORE for score in now.values())
         return [name for name in at_zero if others_learn and before.get(name, 1) < _ZERO_SCORE]
 
 

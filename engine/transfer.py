@@ -47,7 +47,8 @@ def load_initial_weights(
     model: Model, weights: Weights, classes: Sequence[str], part: str | None = None
 ) -> Transfer:
     """Copy what fits into the model, or into one part of it."""
-    own, offered = _learned(model.state_dict()), _learned(weights.tensors)
+    own = _learned(model.state_dict())
+    offered = {model.current_name(name): each for name, each in _learned(weights.tensors).items()}
     wanted = select(model, part, "weights_part") & own.keys() if part else own.keys()
     sources = _match_names({name: own[name] for name in wanted}, offered)
     their_classes = weights.checkpoint["data"]["classes"] if weights.checkpoint else classes
@@ -81,6 +82,7 @@ def load_initial_weights(
             f"weights: {weights.origin} has NaN or infinite values in {_modules(sorted(broken))}. "
             "Use an earlier checkpoint."
         )
+    model.after_initial_weights(transfer.fresh)
     return transfer
 
 

@@ -1,7 +1,8 @@
 """COCO's average precision for any detector."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
@@ -15,24 +16,31 @@ _ALL_AREAS = [0, 1e10]
 _IGNORED_AREA = -1  # Truth outside the area range is neither missed nor found, as VOC's difficult.
 
 
+class Findings(NamedTuple):
+    detections: dict[int, Detections]  # by the image's index
+    loss_sum: float
+    loss_count: float
+
+
+@dataclass(frozen=True)
 class DetectionEvaluator:
-    def __init__(self, split: Split, classes: Sequence[str]) -> None:
-        self._split = split
-        self._classes = classes
-        self._found: dict[int, Detections] = {}
-        self._max_detections = 0
+    split: Split
+    classes: Sequence[str]
+    max_detections: int
 
-    def reset(self) -> None:
-        self._found = {}
-
-    def add(self, model: Model, batch: Batch) -> None:
+    def add(self, model: Model, batch: Batch) -> Findings:
         assert isinstance(model, Detector)
-        self._max_detections = model.max_detections
-        detections = model.predict(batch, _MIN_SCORE)
-        self._found.update(zip(batch["indices"].tolist(), detections, strict=True))
+        outputs = model.look(batch)
+        sums, count, _ = model.compare(outputs, batch["boxes"], batch["labels"])
+        detections = model.detections(outputs, batch, _MIN_SCORE)
+        by_index = dict(zip(batch["indices"].tolist(), detections, strict=True))
+        return Findings(by_index, float(sum(sums.values())), float(count))
 
-    def result(self) -> Evaluation:
-        return average_precision(self._split, self._classes, self._found, self._max_detections)
+    def result(self, findings: list[Findings]) -> Evaluation:
+        by_batch, loss_sums, loss_counts = zip(*findings, strict=True)
+        found = {index: each for batch in by_batch for index, each in batch.items()}
+        scores = average_precision(self.split, self.classes, found, self.max_detections)
+        return scores._replace(loss=sum(loss_sums) / max(1.0, sum(loss_counts)))
 
 
 def average_precision(

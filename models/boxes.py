@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 _EPSILON = 1e-7
+_MOST_LOG_GROWTH = math.log(1000 / 16)
 
 
 def from_centres(centres: Tensor, sizes: Tensor) -> Tensor:
@@ -14,6 +15,20 @@ def from_centres(centres: Tensor, sizes: Tensor) -> Tensor:
 
 def centres_and_sizes(boxes: Tensor) -> tuple[Tensor, Tensor]:
     return (boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2]
+
+
+def encode_offsets(boxes: Tensor, anchors: Tensor, weights: tuple[float, float]) -> Tensor:
+    """R-CNN's offsets: the centre's shift in anchor sizes, and the sizes' log ratio, weighted."""
+    (centres, sizes), (anchor_centres, anchor_sizes) = map(centres_and_sizes, (boxes, anchors))
+    shifts = (centres - anchor_centres) / anchor_sizes
+    growth = (sizes / anchor_sizes).clamp(min=_EPSILON).log()
+    return torch.cat([weights[0] * shifts, weights[1] * growth], dim=-1)
+
+
+def decode_offsets(offsets: Tensor, anchors: Tensor, weights: tuple[float, float]) -> Tensor:
+    centres, sizes = centres_and_sizes(anchors)
+    growth = (offsets[..., 2:] / weights[1]).clamp(max=_MOST_LOG_GROWTH).exp()
+    return from_centres(centres + offsets[..., :2] / weights[0] * sizes, sizes * growth)
 
 
 def iou(first: Tensor, second: Tensor) -> Tensor:

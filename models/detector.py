@@ -1,4 +1,4 @@
-"""What all detectors share: turning scored boxes into detections in the original image."""
+"""What all detectors share: their input, and turning scored boxes into detections."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torchvision.ops import batched_nms
 
-from halfstep.engine.contract import Batch, Model
+from halfstep.data.colour import to_network_input
+from halfstep.engine.contract import Batch, Losses, Model
 
 _CANDIDATES_PER_DETECTION = 30  # Bounds the work of NMS while a young model scores everything.
 
@@ -21,8 +22,18 @@ class Detections(NamedTuple):
     labels: Tensor  # (K,)
 
 
+class DataProfile(NamedTuple):
+    """What a detector's automatic settings are chosen from."""
+
+    image_size: int
+    box_sizes: Tensor  # (K, 2): the training boxes' widths and heights on the canvas
+    inherited: Mapping[str, Any]  # the settings of the run that supplies all initial weights
+
+
 class Detector(Model):
-    stride: ClassVar[int]  # The canvas's sides must be multiples of this.
+    """`forward` takes (N, 3, H, W) RGB in 0..1, and gives outputs that only the detector reads."""
+
+    stride: ClassVar[int] = 1  # The canvas's sides must be multiples of this.
 
     def __init__(self, classes: Sequence[str], nms_iou: float, max_detections: int) -> None:
         super().__init__()
@@ -31,34 +42,42 @@ class Detector(Model):
         self.max_detections = max_detections
 
     @classmethod
-    def fit_settings(
-        cls, settings: Mapping[str, Any], box_sizes: Tensor, inherited: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        """Values for the settings left to the data, given its (K, 2) box sizes on the canvas.
-
-        `inherited` holds the settings of the run that supplies all the initial weights, if any.
-        """
-        return {}
+    @abstractmethod
+    def fit_settings(cls, settings: Mapping[str, Any], data: DataProfile) -> dict[str, Any]:
+        """Values for the settings that the user left null."""
 
     @abstractmethod
-    def scored_boxes(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """(N, H, W, 3) uint8 → (N, P, 4) boxes on the canvas and (N, P, C) scores, in fp32."""
+    def compare(self, outputs: Any, boxes: Tensor, labels: Tensor) -> Losses:
+        """The losses against (N, M, 4) boxes and (N, M) labels, spare slots being NO_OBJECT."""
+
+    @abstractmethod
+    def scored_boxes(self, outputs: Any) -> tuple[Tensor, Tensor]:
+        """(N, P, 1 or C, 4) boxes on the canvas and (N, P, C) scores, in fp32."""
+
+    def look(self, batch: Batch) -> Any:
+        return self(to_network_input(batch["images"], batch.get("colour_maps")))
+
+    def losses(self, batch: Batch) -> Losses:
+        return self.compare(self.look(batch), batch["boxes"], batch["labels"])
 
     def predict(self, batch: Batch, min_score: float) -> list[Detections]:
-        boxes, scores = self.scored_boxes(batch["images"])
+        return self.detections(self.look(batch), batch, min_score)
+
+    def detections(self, outputs: Any, batch: Batch, min_score: float) -> list[Detections]:
+        boxes, scores = self.scored_boxes(outputs)
         # Boxes go back to the original's pixels first, so that NMS sees what is reported.
-        start, end = (corner.repeat(1, 2)[:, None] for corner in batch["frames"].split(2, dim=1))
-        boxes = (boxes.clamp(start, end) - start) / batch["scales"].repeat(1, 2)[:, None]
-        has_area = (boxes[..., 2:] > boxes[..., :2]).all(dim=-1, keepdim=True)
+        start, end = (corner.repeat(1, 2)[:, None, None] for corner in batch["frames"].split(2, 1))
+        boxes = (boxes.clamp(start, end) - start) / batch["scales"].repeat(1, 2)[:, None, None]
+        has_area = (boxes[..., 2:] > boxes[..., :2]).all(dim=-1)
         scores = torch.where(has_area, scores, -1).nan_to_num(-1).flatten(1)
 
         candidates = min(_CANDIDATES_PER_DETECTION * self.max_detections, scores.shape[1])
         scores, places = scores.topk(candidates, dim=1)
-        rows, labels = places // len(self.classes), places % len(self.classes)
-        boxes = boxes.gather(1, rows[..., None].expand(-1, -1, 4))
+        rows = places if boxes.shape[2] > 1 else places // len(self.classes)
+        boxes = boxes.flatten(1, 2).gather(1, rows[..., None].expand(-1, -1, 4))
         return [
             self._suppress(Detections(*image), min_score)
-            for image in zip(boxes, scores, labels, strict=True)
+            for image in zip(boxes, scores, places % len(self.classes), strict=True)
         ]
 
     def _suppress(self, candidates: Detections, min_score: float) -> Detections:

@@ -1,10 +1,11 @@
 import logging
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
-from halfstep.models.yolo.architectures import ARCHITECTURES
-from tests.small_models import narrow_yolos
+from tests import small_models
 from tests.support import Command
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
@@ -28,8 +29,7 @@ def shared_data():
 
 @pytest.fixture
 def narrow_models(monkeypatch):
-    for name, architecture in narrow_yolos().items():
-        monkeypatch.setitem(ARCHITECTURES, name, architecture)
+    small_models.narrow_models(monkeypatch)
 
 
 @pytest.fixture
@@ -48,3 +48,13 @@ def messages(caplog):
     logger.addHandler(caplog.handler)
     yield caplog
     logger.removeHandler(caplog.handler)
+
+
+@pytest.fixture
+def standard_sets(monkeypatch):
+    """torchvision's readers, giving a few random images instead of downloading."""
+    shapes = {"CIFAR10": (32, 32, 3), "CIFAR100": (32, 32, 3), "FashionMNIST": (28, 28)}
+    for name, shape in shapes.items():
+        pixels = np.random.default_rng(0).integers(0, 255, (6, *shape), dtype=np.uint8)
+        dataset = SimpleNamespace(data=pixels, targets=[0, 1] * 3, classes=["a", "b"])
+        monkeypatch.setattr(f"torchvision.datasets.{name}", lambda *_, found=dataset, **__: found)

@@ -2,10 +2,11 @@
 
 import sys
 
+import pytest
+
 from halfstep.cli import main
-from halfstep.models.yolo.architectures import ARCHITECTURES
-from tests.small_models import narrow_yolos
+from tests.small_models import narrow_models
 
 if __name__ == "__main__":
-    ARCHITECTURES.update(narrow_yolos())
+    narrow_models(pytest.MonkeyPatch())
     sys.exit(main(["train", *sys.argv[1:]]))

@@ -10,26 +10,42 @@ from halfstep.engine.contract import Losses, Model
 from halfstep.engine.device import place
 from halfstep.engine.ema import Ema
 from halfstep.engine.freezing import Freezer
+from halfstep.engine.gradients import Accumulation
 from halfstep.engine.optimizer import Optimizer, OptimizerSettings
 from halfstep.engine.precision import LossScale, Precision
+from halfstep.engine.sam import Sam
 from halfstep.engine.schedule import Schedule
-from halfstep.engine.update import Accumulation, Updater
+from halfstep.engine.update import Updater
 from halfstep.models.yolo.architectures import ARCHITECTURES, Conv
 
 
-def narrow_yolos(divisor=16):
-    """The real YOLOs, layer for layer, with a fraction of the channels."""
-    return {
-        name: architecture._replace(
-            layers=[
-                replace(layer, filters=max(2, layer.filters // divisor))
-                if isinstance(layer, Conv)
-                else layer
-                for layer in architecture.layers
-            ]
-        )
-        for name, architecture in ARCHITECTURES.items()
-    }
+def narrow_models(patch):
+    """The real networks, layer for layer, with a fraction of the channels."""
+    for name, architecture in ARCHITECTURES.items():
+        layers = [
+            replace(layer, filters=max(2, layer.filters // 16))
+            if isinstance(layer, Conv) and layer.filters
+            else layer
+            for layer in architecture.layers
+        ]
+        patch.setitem(ARCHITECTURES, name, architecture._replace(layers=layers))
+    patch.setattr("halfstep.models.ssd.model._EXTRA_WIDTHS", (16, 16, 8, 8))
+    patch.setattr("halfstep.models.backbones.mobilenet._STAGES", ((8,), (8,), (16, 16), (16,)))
+    patch.setattr("halfstep.models.faster_rcnn.model.PYRAMID_CHANNELS", 8)
+    patch.setattr("halfstep.models.faster_rcnn.regions._HIDDEN_WIDTH", 16)
+
+
+# The keys that choose each family, small.
+FAMILIES = {
+    "yolov3": ("model=yolov3",),
+    "yolov3_tiny": ("model=yolov3_tiny",),
+    "yolov3_spp": ("model=yolov3_spp",),
+    "ssd": ("model=ssd",),
+    "faster_rcnn": ("model=faster_rcnn", "model.width=4"),
+    "classifier": ("model=classifier", "model.width=4", "image_size=16"),
+    "moco": ("model=moco", "model.width=4", "image_size=16", "model.queue_size=7"),
+}
+DETECTORS = [name for name in FAMILIES if name not in ("classifier", "moco")]
 
 
 class Toy(Model):
@@ -84,6 +100,7 @@ def make_updater(
     scale=1024.0,
     batch_size=8,
     device="cpu",
+    sam=None,
     **options,
 ):
     device = torch.device(device, 0) if device == "cuda" else torch.device(device)
@@ -100,5 +117,6 @@ def make_updater(
         seed=0,
         loss_scale=LossScale(scale, 1.0, 500) if precision == "fp16" else None,
         ema=Ema(model, 10),
+        sam=sam and Sam(model, **sam),
         **options,
     )

@@ -135,3 +135,14 @@ def write_voc(root, names=("cat", "dog"), count=10, images="JPEGImages", labels=
         Image.fromarray(pixels).save(Path(root, images, f"img{number}.jpg"))
         Path(root, labels, f"img{number}.xml").write_text(voc_xml(objects), encoding="utf-8")
     return Path(root)
+
+
+def write_images(root, counts):
+    """Folder → how many images of noise to put in it, each of its own size."""
+    rng = np.random.default_rng(0)
+    for folder, count in counts.items():
+        Path(root, folder).mkdir(parents=True, exist_ok=True)
+        for number in range(count):
+            pixels = rng.integers(0, 255, (*rng.integers(20, 40, 2), 3), dtype=np.uint8)
+            Image.fromarray(pixels).save(Path(root, folder, f"{number}.png"))
+    return Path(root)

@@ -1,2 +1,1 @@
 name: adamw
-weight_decay: 0.05

@@ -1,2 +1,1 @@
 name: sgd
-weight_decay: 0.0005

@@ -13,11 +13,13 @@ from halfstep.engine.contract import Model
 from halfstep.engine.device import place
 from halfstep.engine.ema import Ema
 from halfstep.engine.freezing import Freezer, Stage, gradual_stages
+from halfstep.engine.gradients import Accumulation
 from halfstep.engine.optimizer import Optimizer, OptimizerSettings
 from halfstep.engine.precision import LossScale, Precision, choose_precision
 from halfstep.engine.progress import Plan
+from halfstep.engine.sam import Sam
 from halfstep.engine.schedule import Schedule
-from halfstep.engine.update import Accumulation, Updater
+from halfstep.engine.update import Updater
 from halfstep.errors import InputError, first_line
 
 
@@ -28,6 +30,7 @@ def build_plan(config: TrainConfig, steps_per_epoch: int) -> Plan:
         evaluate_every=chosen(config.evaluate_every_epochs) * steps_per_epoch,
         log_every=chosen(config.log_every_steps),
         stop_after=config.stop_after,
+        evaluate_at_start=config.evaluate_at_start,
     )
 
 
@@ -56,7 +59,14 @@ def build_updater(
     if resumed:
         freezer.continue_from(resumed["step"], resumed["releases"])
     schedule = Schedule(total_steps=plan.total_steps, **config.schedule.model_dump())
-    settings = OptimizerSettings(**config.optimizer.model_dump(exclude={"clip_norm"}))
+    optimizer = config.optimizer
+    hyperparameters = optimizer.model_dump(
+        include={"lr", "weight_decay", "momentum", "nesterov", "beta2"}
+    )
+    settings = OptimizerSettings(chosen(optimizer.base), **hyperparameters)
+    sam = None
+    if optimizer.is_sam:
+        sam = Sam(model, optimizer.rho, optimizer.name == "asam", chosen(optimizer.perturbations))
     scaling = config.precision.loss_scale
     loss_scale = LossScale(scaling.initial, scaling.floor, scaling.growth_interval)
     updater = Updater(
@@ -69,7 +79,8 @@ def build_updater(
         seed=config.seed,
         loss_scale=loss_scale if precision.name == "fp16" else None,
         ema=Ema(model, chosen(config.ema.horizon_steps)) if config.ema.enabled else None,
-        clip_norm=config.optimizer.clip_norm,
+        sam=sam,
+        clip_norm=optimizer.clip_norm,
         compile=config.compile,
     )
     if resumed:

@@ -41,9 +41,7 @@ class Run:
         """Returns the exit status."""
         plan, progress, workload = self.plan, self.progress, self.workload
         device = self.updater.device
-        batches = partial(
-            load, workers=chosen(self.config.workers), pin_memory=device.type == "cuda"
-        )
+        batches = partial(load, workers=chosen(self.config.workers), device=device)
         policy = build_save_policy(self.config, plan)
         self._describe("running")
         with (
@@ -75,7 +73,7 @@ class Run:
                 raise
             status = "finished" if plan.is_finished(progress) else "stopped"
             self._describe(status, images_per_second=reporter.images_per_second)
-        log.info(describe_end(self.folder, plan, progress, workload.sample_image))
+        log.info(describe_end(self.folder, plan, progress, workload))
         return 128 + stop.signal if stop.signal else 0
 
     def _resolved_config(self) -> dict[str, Any]:

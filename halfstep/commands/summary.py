@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from halfstep.commands.workload import Workload
-from halfstep.config.schema import TrainConfig
+from halfstep.config.schema import OptimizerSettings, TrainConfig
 from halfstep.config.section import chosen
 from halfstep.engine.device import describe_device
 from halfstep.engine.progress import Plan, Progress
@@ -20,26 +20,26 @@ _MOST_CLASSES_NAMED = 12
 _LABEL_WIDTH = 11
 
 
-def describe_start(
-    config: TrainConfig, workload: Workload, updater: Updater, plan: Plan, weights: list[str]
-) -> str:
+def describe_start(config: TrainConfig, workload: Workload, updater: Updater, plan: Plan) -> str:
     parameters = sum(weight.numel() for weight in workload.model.parameters())
     classes = workload.facts["classes"]
-    more = ", ..." if len(classes) > _MOST_CLASSES_NAMED else ""
+    named = ", ".join(classes[:_MOST_CLASSES_NAMED]) + ", ..." * (
+        len(classes) > _MOST_CLASSES_NAMED
+    )
     averaging = f"; EMA over {config.ema.horizon_steps:,} steps" if config.ema.enabled else ""
     rows = {
-        "model": f"{config.model.name}, {parameters:,} parameters",
-        "weights": "\n".join(weights),
+        "model": f"{_describe_model(config)}, {parameters:,} parameters",
+        "weights": "",  # The workload fills this in.
         "device": f"{describe_device(updater.device)}, {config.workers} loader workers"
         + ", compiled" * config.compile,
         "precision": _describe_precision(updater),
         **workload.summary,
-        "classes": f"{len(classes)}: {', '.join(classes[:_MOST_CLASSES_NAMED])}{more}",
+        "classes": f"{len(classes)}: {named}" if classes else "",
         "batch": _describe_batch(chosen(config.batch_size), chosen(config.accumulation.steps))
         + ", split further if memory runs out" * config.accumulation.auto,
         "length": f"{config.epochs:,} epochs × {plan.steps_per_epoch:,} steps "
         f"= {plan.total_steps:,} steps",
-        "optimizer": f"{config.optimizer.name} at {config.optimizer.lr:g}, {config.schedule.name} "
+        "optimizer": f"{_describe_optimizer(config.optimizer)} at {config.optimizer.lr:g}, {config.schedule.name} "
         f"after {config.schedule.warmup_steps:,} warm-up steps{averaging}",
         "run folder": chosen(config.run_dir),
     }
@@ -50,9 +50,7 @@ def describe_start(
     )
 
 
-def describe_end(
-    folder: RunFolder, plan: Plan, progress: Progress, sample_image: Path | None
-) -> str:
+def describe_end(folder: RunFolder, plan: Plan, progress: Progress, workload: Workload) -> str:
     is_finished = plan.is_finished(progress)
     state = "Finished" if is_finished else "Stopped"
     lines = [f"{state} at step {progress.step:,} of {plan.total_steps:,}."]
@@ -67,10 +65,14 @@ def describe_end(
     if not folder.checkpoints.files():
         lines.append("No checkpoint was written.")
     elif is_finished:
-        source = argument("source", sample_image or "YOUR_IMAGES")
-        commands.append(
-            f"{_program('halfstep')} predict {argument('weights', folder.path)} {source}"
-        )
+        source = argument("source", workload.sample_image or "YOUR_IMAGES")
+        weights = argument("weights", folder.path)
+        if workload.can_predict:
+            commands.append(f"{_program('halfstep')} predict {weights} {source}")
+        else:
+            commands.append(
+                f"{_program('halfstep')} train model=classifier freeze=backbone {weights}"
+            )
         commands.append(
             f"{resume_command(folder)} epochs={2 * plan.total_steps // plan.steps_per_epoch}"
         )
@@ -96,6 +98,31 @@ def _program(name: str) -> str:
         return name
     is_below = beside_python.is_relative_to(Path.cwd())
     return shlex.quote(str(beside_python.relative_to(Path.cwd()) if is_below else beside_python))
+
+
+def _describe_model(config: TrainConfig) -> str:
+    model, text = config.model, str(config.model.name)
+    if backbone := getattr(model, "backbone", None):
+        text += f" on {backbone}"
+        if (
+            config.data.is_generated
+            and model.on_own_data.backbone != backbone == model.on_generated_data.backbone
+        ):
+            text += f" (smaller for the generated data; {model.on_own_data.backbone} on yours)"
+    if getattr(model, "width", 64) != 64:
+        text += f", width {getattr(model, 'width', None)}"
+    if getattr(model, "stem", None) == "small":
+        text += ", small-image stem"
+    if norm := getattr(model, "norm", None):
+        text += f", {norm} batch norm"
+    return text
+
+
+def _describe_optimizer(optimizer: OptimizerSettings) -> str:
+    if not optimizer.is_sam:
+        return optimizer.name
+    unit = optimizer.perturb.replace("_", "-")
+    return f"{optimizer.name} (rho {optimizer.rho:g}, once a {unit}) over {optimizer.base}"
 
 
 def _describe_precision(updater: Updater) -> str:

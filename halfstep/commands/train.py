@@ -4,10 +4,8 @@ import logging
 import os
 from contextlib import ExitStack
 
-import torch
-
 from halfstep.commands.assembly import build_plan, build_updater
-from halfstep.commands.detection import prepare_detection
+from halfstep.commands.families import prepare_workload
 from halfstep.commands.run import Run
 from halfstep.commands.starting import Start, check_same_data, claim_folder, find_start
 from halfstep.commands.summary import describe_start
@@ -17,8 +15,6 @@ from halfstep.config.schema import TrainConfig
 from halfstep.engine.device import choose_device, set_up
 from halfstep.engine.precision import choose_precision
 from halfstep.engine.progress import Progress
-from halfstep.engine.transfer import load_initial_weights
-from halfstep.engine.weight_sources import read_weights
 from halfstep.errors import InputError
 from halfstep.terminal import logging_to
 
@@ -41,7 +37,8 @@ def _prepare(request: TrainRequest, held: ExitStack) -> Run | None:
         return None
     config, resumed = start.config, start.checkpoint
     _set_up_hardware(config)
-    workload, weights_lines = _prepare_workload(start)
+    workload = prepare_workload(config, resumed)
+    _choose_workers(config, workload)
     plan = build_plan(config, workload.order.steps_per_epoch)
     progress = Progress(**resumed["progress"]) if resumed else Progress()
     if resumed and not check_same_data(resumed["data"], workload.facts, config):
@@ -59,9 +56,7 @@ def _prepare(request: TrainRequest, held: ExitStack) -> Run | None:
         progress.forget_best()  # best.pt stays in the folder that this run branches off.
     config.run_dir = str(folder.path)
     held.enter_context(logging_to(folder.log_file()))
-    log.info(
-        "\n".join([describe_start(config, workload, updater, plan, weights_lines), *start.messages])
-    )
+    log.info("\n".join([describe_start(config, workload, updater, plan), *start.messages]))
     for note in workload.notes:
         log.warning(note)
     if not resumed and not config.weights and any(updater.freezer.release_steps().values()):
@@ -91,22 +86,11 @@ def _set_up_hardware(config: TrainConfig) -> None:
     device = choose_device(config.device)
     config.device = str(device)
     config.precision.name = choose_precision(config.precision.name, device)
-    if config.workers is None:
-        # On a CPU, workers would only take cores from the model.
-        spare_cores = (os.cpu_count() or 1) - 1
-        config.workers = min(_MOST_WORKERS, spare_cores) if device.type == "cuda" else 0
     set_up(device, deterministic=config.deterministic)
 
 
-def _prepare_workload(start: Start) -> tuple[Workload, list[str]]:
-    """With the initial weights loaded, and lines that say what became of them."""
-    config, resumed = start.config, start.checkpoint
-    weights = read_weights(config.weights) if config.weights and not resumed else None
-    donor = weights.checkpoint if weights and not config.weights_part else None
-    torch.manual_seed(config.seed)
-    workload = prepare_detection(config, resumed, donor)
-    if not weights:
-        return workload, [] if resumed else ["random"]
-    classes = workload.facts["classes"]
-    transfer = load_initial_weights(workload.model, weights, classes, config.weights_part)
-    return workload, [weights.origin, *transfer.describe()]
+def _choose_workers(config: TrainConfig, workload: Workload) -> None:
+    if config.workers is None:
+        # On a CPU, workers would only take cores from the model.
+        are_useful = workload.needs_workers and config.device != "cpu"
+        config.workers = min(_MOST_WORKERS, (os.cpu_count() or 1) - 1) if are_useful else 0

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from halfstep.config.datasets import DataBase
+from halfstep.config.models import ModelBase, YoloSettings
 from halfstep.data.loader import Batches
 from halfstep.data.order import Order
 from halfstep.engine.contract import Evaluator, Model
@@ -26,6 +28,23 @@ class Workload:
     summary: dict[str, str]  # lines for the start-up summary
     notes: list[str]
     sample_image: Path | None  # to suggest for `predict`
+    needs_workers: bool = True
+    can_predict: bool = True
+
+
+def own_settings(settings: ModelBase) -> dict[str, Any]:
+    """The arguments of the model's constructor. Only YOLO has several networks to name."""
+    shared = set(ModelBase.model_fields) | (
+        set() if isinstance(settings, YoloSettings) else {"name"}
+    )
+    return settings.model_dump(mode="json", exclude=shared)
+
+
+def describe_storage(data: DataBase, total_bytes: int) -> str:
+    """Also resolves `data.cache`."""
+    if data.cache is None:
+        data.cache = total_bytes <= data.cache_gib * 2**30
+    return f"kept in memory ({total_bytes / 2**20:,.0f} MiB)" if data.cache else "read at each use"
 
 
 def existing_folder(key: str, text: str) -> Path:

@@ -1,14 +1,36 @@
 """Choosing the settings that were left null, to suit the data and the run's length."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
-from halfstep.config.models import Defaults
+from halfstep.config.models import Defaults, DetectorOnBackbone, OnBackbone
 from halfstep.config.schema import TrainConfig
 from halfstep.config.section import chosen
+from halfstep.config.validation import S, validate
 
 
 def model_defaults(config: TrainConfig) -> Defaults:
     return config.model.on_generated_data if config.data.is_generated else config.model.on_own_data
+
+
+def resolve_backbone(config: TrainConfig, inherited: Mapping[str, Any]) -> None:
+    """`inherited` holds the model settings of the run that supplies the initial weights."""
+    model, usual = config.model, model_defaults(config)
+    if not isinstance(model, OnBackbone):
+        return
+    defaults = {"backbone": usual.backbone, "width": 64 if config.weights else usual.width}
+    if isinstance(model, DetectorOnBackbone):
+        defaults |= {"stem": "standard", "norm": "frozen" if config.weights else "live"}
+    defaults |= {key: inherited[key] for key in (*defaults, "stem") if inherited.get(key)}
+    config.model = with_defaults(model, defaults)
+
+
+def with_defaults(section: S, defaults: Mapping[str, Any]) -> S:
+    """A copy whose null keys are taken from `defaults`."""
+    tree = section.model_dump()
+    missing = {key: value for key, value in defaults.items() if tree[key] is None}
+    return validate(tree | missing, type(section))
 
 
 def resolve_image_size(config: TrainConfig) -> int:
@@ -23,8 +45,20 @@ def resolve_recipe(config: TrainConfig, train_images: int) -> None:
     config.batch_size = config.batch_size or defaults.batch_size << doublings
     config.epochs = config.epochs or defaults.epochs
     config.accumulation.steps = config.accumulation.steps or 1
-    config.optimizer.lr = config.optimizer.lr or getattr(config.model.lr, config.optimizer.name)
+    _resolve_optimizer(config)
     _resolve_durations(config, math.ceil(train_images / config.batch_size))
+
+
+def _resolve_optimizer(config: TrainConfig) -> None:
+    optimizer = config.optimizer
+    base = optimizer.base or config.model.optimizer if optimizer.is_sam else optimizer.name
+    defaults = {
+        "base": base,
+        "lr": getattr(config.model.lr, base),
+        "weight_decay": {"sgd": 0.0005, "adamw": 0.05}[base],
+        "perturbations": config.accumulation.steps if optimizer.perturb == "micro_batch" else 1,
+    }
+    config.optimizer = with_defaults(optimizer, defaults)
 
 
 def _resolve_durations(config: TrainConfig, steps_per_epoch: int) -> None:

@@ -16,17 +16,13 @@ class Generated(Section):
     """Validation images in it."""
 
 
-class DetectionAugment(Section):
+class Augment(Section):
     flip: Fraction = 0
     """The chance of a left-right flip."""
     flip_vertical: Fraction = 0
     """The chance of an upside-down flip."""
-    scale: Annotated[float, Field(ge=0, le=3)] = 0
-    """Images grow or shrink by a factor of up to 1 + this."""
     shift: UpToHalf = 0
     """Images move by up to this share of the canvas."""
-    mosaic: Fraction = 0
-    """The chance of joining an image with three others."""
     brightness: Fraction = 0
     """Brightness is multiplied by 1 ± up to this."""
     contrast: Fraction = 0
@@ -35,6 +31,13 @@ class DetectionAugment(Section):
     """Saturation is multiplied by 1 ± up to this."""
     hue: UpToHalf = 0
     """Hue turns by up to this share of the colour wheel."""
+
+
+class DetectionAugment(Augment):
+    scale: Annotated[float, Field(ge=0, le=3)] = 0
+    """Detection: images grow or shrink by a factor of up to 1 + this."""
+    mosaic: Fraction = 0
+    """Detection: the chance of joining an image with three others."""
 
 
 class DataBase(Section):
@@ -73,4 +76,26 @@ class DetectionData(DataBase):
         return not (self.root or self.annotations)
 
 
-DataSettings = DetectionData
+class ImageAugment(Augment):
+    min_area: Annotated[float, Field(gt=0, le=1)] = 1
+    """Whole images: crop a random share of the area, from this up, at a random aspect."""
+    jitter: Fraction = 0
+    """Whole images: the chance of changing brightness, contrast, saturation and hue."""
+    grey: Fraction = 0
+    """Whole images: the chance of turning grey."""
+    blur: Fraction | None = None
+    """Whole images: the chance of a Gaussian blur. Null: 0.5 for MoCo v2 over 64 px, else 0."""
+
+
+class ImageData(DataBase):
+    name: Literal["images", "cifar10", "cifar100", "fashion_mnist"]
+    centre_crop: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Whole images: the share of the shorter side evaluated. Null: 1 up to 64 px, else 0.875."""
+    augment: ImageAugment = ImageAugment()
+
+    @property
+    def is_generated(self) -> bool:
+        return self.name == "images" and not self.root
+
+
+DataSettings = Annotated[DetectionData | ImageData, Field(discriminator="name")]

@@ -2,9 +2,19 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
-from halfstep.config.section import Count, Fraction, ImageSize, Positive, Section
+from halfstep.config.section import BelowOne, Count, Fraction, ImageSize, Positive, Section, Text
+
+ResNetName = Literal[
+    "resnet18",
+    "resnet34",
+    "resnet50",
+    "resnet101",
+    "resnet152",
+    "wide_resnet50_2",
+    "wide_resnet101_2",
+]
 
 
 class LearningRates(Section):
@@ -23,9 +33,15 @@ class Defaults(Section):
     """Its default batch_size: doubled from 2,000 images, and again from 10,000."""
     epochs: Count
     """Its default epochs."""
+    backbone: Text | None = None
+    """Its default model.backbone."""
+    width: Count = 64
+    """Its default model.width."""
 
 
 class ModelBase(Section):
+    optimizer: Literal["sgd", "adamw"]
+    """The model's own optimizer, which is SAM's default base."""
     lr: LearningRates
     on_own_data: Defaults
     on_generated_data: Defaults
@@ -47,4 +63,73 @@ class YoloSettings(DetectorBase):
     """YOLO: [[width, height], ...] in pixels at image_size, smallest first. Null: fitted."""
 
 
-ModelSettings = YoloSettings
+class OnBackbone(ModelBase):
+    width: Annotated[int, Field(ge=1, le=512)] | None = None
+    """A ResNet's first stage's channels. Null: 64, or that of the run in `weights`."""
+    stem: Literal["standard", "small"] | None = None
+    """A ResNet's first layer. Null: as `weights` need, else small for whole images up to 64 px."""
+
+
+class DetectorOnBackbone(DetectorBase, OnBackbone):
+    norm: Literal["live", "frozen"] | None = None
+    """The backbone's batch norm. Null: frozen under pretrained weights, else live."""
+
+
+class SsdSettings(DetectorOnBackbone):
+    name: Literal["ssd"]
+    """Set by the group."""
+    backbone: Literal["mobilenet_v1", ResNetName] | None = None
+    anchor_sizes: Annotated[list[Positive], Field(min_length=7, max_length=7)] | None = None
+
+
+class FasterRcnnSettings(DetectorOnBackbone):
+    name: Literal["faster_rcnn"]
+    """Set by the group."""
+    backbone: ResNetName | None = None
+    """Null: that of the run in `weights`, or else the model's default."""
+    finest_stride: Annotated[Literal[4, 8], BeforeValidator(int)] | None = None
+    """Faster R-CNN: 4 or 8. Null: 8 for resnet18 and resnet34 below 512 px, else 4."""
+    anchor_sizes: list[Positive] | None = None
+    """In pixels. SSD: seven; null is fitted. Faster R-CNN: one a level; null follows image_size."""
+    sampled_anchors: Count = 256
+    """Faster R-CNN: the anchors an image that the proposal network learns from."""
+    train_proposals: Count | None = None
+    """Faster R-CNN: proposals an image in training. Null: 300 to 2,000, by image_size."""
+    test_proposals: Count | None = None
+    """Faster R-CNN: proposals an image in evaluation. Null: 100 to 1,000, by image_size."""
+    sampled_rois: Count | None = None
+    """Faster R-CNN: the RoIs an image that the box head learns from. Null: 64 to 512."""
+
+
+class EncoderBase(OnBackbone):
+    backbone: Literal[ResNetName, "wrn16_8", "wrn28_2", "wrn28_10"] | None = None
+
+
+class ClassifierSettings(EncoderBase):
+    name: Literal["classifier"]
+    label_smoothing: BelowOne = 0.1
+    """Classifier: the share of each label that is spread over all classes."""
+
+
+class MocoSettings(EncoderBase):
+    name: Literal["moco"]
+    version: Annotated[Literal[1, 2], BeforeValidator(int)] = 2
+    """MoCo: 1 has a linear head; 2 has an MLP head, and blurs images over 64 px."""
+    dimensions: Count = 128
+    """MoCo: the length of a key."""
+    queue_size: Count | None = None
+    """MoCo: the keys kept as negatives. Null: up to a quarter of the images, and 65,536."""
+    key_momentum: Fraction | None = None
+    """MoCo: the key encoder's inertia. Null: 0.99, or 0.999 from 100,000 steps."""
+    temperature: Positive | None = None
+    """MoCo: null is 0.1 up to 64 px, else 0.07 for v1 and 0.2 for v2."""
+    symmetric: bool = False
+    """MoCo: use each view as the query in turn, at twice the cost."""
+    norm_splits: Count = 8
+    """MoCo: the parts of a micro-batch that batch norm treats apart."""
+
+
+ModelSettings = Annotated[
+    YoloSettings | SsdSettings | FasterRcnnSettings | ClassifierSettings | MocoSettings,
+    Field(discriminator="name"),
+]

@@ -19,10 +19,12 @@ FREE = (
 APPLIED = (
     *("epochs", "device", "precision", "accumulation", "freeze", "compile", "deterministic"),
     *("optimizer", "schedule", "ema.horizon_steps", "evaluate_every_epochs", "data.augment"),
+    "evaluate_at_start",
 )
 REFUSED = {
     "model": "the saved weights belong to the saved model",
     "optimizer.name": "the saved optimizer state belongs to the saved optimizer",
+    "optimizer.base": "the saved optimizer state belongs to the saved optimizer",
     "batch_size": "the run's place in its data is counted in batches",
     "seed": "it decides the order of the data that the run is part way through",
     "image_size": "the canvas and the anchors were fitted to it",
@@ -34,8 +36,9 @@ REFUSED = {
 _AUTOMATIC = (
     *("epochs", "batch_size", "image_size", "device", "precision.name", "accumulation.steps"),
     *("optimizer.lr", "schedule.warmup_steps", "freeze.warmup_steps", "ema.horizon_steps"),
-    *("evaluate_every_epochs", "log_every_steps", "model.anchors", "model.norm_momentum"),
-    *("workers", "data.cache"),
+    *("evaluate_every_epochs", "log_every_steps", "workers", "data.cache", "model"),
+    *("optimizer.base", "optimizer.weight_decay", "optimizer.perturbations"),
+    *("data.augment.blur", "data.centre_crop"),
 )
 _NOT_CARRIED = {"stop_after": None, "run_dir": None, "data.accept_changes": False}
 _IGNORED = ("weights", "weights_part")
@@ -79,7 +82,7 @@ def resume_config(saved: Tree, request: TrainRequest) -> Resumed:
     # Checking first fills in defaults and converts text, so that like is compared with like.
     tree = validate(tree, TrainConfig).model_dump(mode="json")
     for key, value in list(flatten(tree)):
-        if key in _AUTOMATIC and value in (None, "auto"):
+        if _matches(key, _AUTOMATIC) and value in (None, "auto"):
             set_key(tree, key, before[key])
 
     changed = {key: (before.get(key), new) for key, new in flatten(tree) if new != before.get(key)}
@@ -87,6 +90,8 @@ def resume_config(saved: Tree, request: TrainRequest) -> Resumed:
         del changed["device"]
     if refused := {key: change for key, change in changed.items() if kind_of(key) in REFUSED}:
         raise _refusal(refused)
+    if "optimizer.perturb" in changed and "optimizer.perturbations" not in request.values:
+        tree["optimizer"]["perturbations"] = None
     if "device" in changed and "workers" not in request.values:
         tree["workers"] = None
     changes = [

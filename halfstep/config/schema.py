@@ -1,5 +1,6 @@
 """The keys of `halfstep train`. A key added later needs a default, for older checkpoints."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -92,12 +93,20 @@ class CheckpointSettings(Section):
 
 
 class OptimizerSettings(Section):
-    name: Literal["sgd", "adamw"]
+    name: Literal["sgd", "adamw", "sam", "asam"]
     """Set by the group."""
+    base: Literal["sgd", "adamw"] | None = None
+    """SAM: the optimizer that takes the step. Null: the model's own."""
+    rho: NonNegative = 0.05
+    """SAM: the length of the step uphill."""
+    perturb: Literal["batch", "micro_batch"] = "batch"
+    """SAM: step uphill once a batch, or once a micro-batch (the paper's m-sharpness)."""
+    perturbations: Count | None = None
+    """SAM: steps uphill an update. Null: 1, or the micro-batches at the run's start."""
     lr: Positive | None = None
-    """The peak learning rate. Null: the model's, for this optimizer."""
-    weight_decay: NonNegative = 0
-    """Applied to kernels, not to biases or norm weights."""
+    """The peak learning rate. Null: the model's, for this base optimizer."""
+    weight_decay: NonNegative | None = None
+    """Applied to kernels, not to biases or norm weights. Null: 0.0005 for SGD, 0.05 for AdamW."""
     momentum: BelowOne = 0.9
     """SGD's momentum, and AdamW's first beta."""
     nesterov: bool = True
@@ -106,6 +115,20 @@ class OptimizerSettings(Section):
     """AdamW's second beta."""
     clip_norm: Positive | None = 10
     """Clip the gradient to this norm. Null: no clipping."""
+
+    @property
+    def is_sam(self) -> bool:
+        return self.name in ("sam", "asam")
+
+    @model_validator(mode="after")
+    def _sam_keys_need_sam(self) -> Self:
+        are_sam_keys_set = self.base not in (None, self.name) or (self.rho, self.perturb) != (
+            0.05,
+            "batch",
+        )
+        if are_sam_keys_set and not self.is_sam:
+            raise ValueError("optimizer.base, rho and perturb need optimizer=sam or optimizer=asam")
+        return self
 
 
 class ScheduleSettings(Section):
@@ -159,6 +182,8 @@ class TrainConfig(Section):
     """Save and stop at this step. The schedule is unchanged."""
     evaluate_every_epochs: Count | None = None
     """Null: about twenty times a run, and at least every 1,000 steps or every epoch."""
+    evaluate_at_start: bool = False
+    """Also evaluate before the first update."""
     log_every_steps: Count | None = None
     """Null: about a thousand times a run, and at least every 50 steps."""
     device: Device = "auto"
@@ -171,6 +196,15 @@ class TrainConfig(Section):
     """Use only deterministic CUDA kernels, which a bit-exact resume needs there."""
     experiment: Text | None = None
     """Set by the group."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _data_suits_the_model(cls, tree: Any) -> Any:
+        with suppress(KeyError, TypeError):
+            model, data = tree["model"]["name"], tree["data"]["name"]
+            if (model in ("classifier", "moco")) == (data == "detection"):
+                raise ValueError(f"data={data} does not suit model={model}. Leave data= out")
+        return tree
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:

@@ -38,7 +38,10 @@ def keys_of(schema: type[Section]) -> dict[str, FieldInfo]:
     for name, field in schema.model_fields.items():
         sections = [kind for kind in _alternatives(field.annotation) if _is_section(kind)]
         for section in sections:
-            keys |= {f"{name}.{key}": inner for key, inner in keys_of(section).items()}
+            for key, inner in keys_of(section).items():
+                # Of the alternatives that share a key, one describes it.
+                if inner.description or f"{name}.{key}" not in keys:
+                    keys[f"{name}.{key}"] = inner
         if not sections:
             keys[name] = field
     return keys

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.data.colour import to_network_input
-from halfstep.engine.contract import Batch, Losses
+from halfstep.engine.contract import Losses
 from halfstep.errors import InputError
-from halfstep.models.detector import Detector
+from halfstep.models.detector import DataProfile, Detector
 from halfstep.models.yolo.anchors import anchors_cover, fit_anchors
 from halfstep.models.yolo.architectures import ARCHITECTURES, ArchitectureName
 from halfstep.models.yolo.darknet import Darknet
@@ -51,11 +50,8 @@ class Yolo(Detector):
             bias[:, CLASSES] = -math.log(len(classes))
 
     @classmethod
-    def fit_settings(
-        cls, settings: Mapping[str, Any], box_sizes: Tensor, inherited: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        if settings["anchors"] is not None:
-            return {}
+    def fit_settings(cls, settings: Mapping[str, Any], data: DataProfile) -> dict[str, Any]:
+        box_sizes, inherited = data.box_sizes, data.inherited
         # Heads loaded from another run were trained on its anchors, so keep those if they serve.
         if inherited and anchors_cover(box_sizes, torch.tensor(inherited["anchors"])):
             return {"anchors": inherited["anchors"]}
@@ -75,14 +71,12 @@ class Yolo(Detector):
             )
         ]
 
-    def losses(self, batch: Batch) -> Losses:
-        heads = self(to_network_input(batch["images"], batch["colour_maps"]))
-        return yolo_loss(heads, batch["boxes"], batch["labels"])
+    def compare(self, outputs: list[HeadOutput], boxes: Tensor, labels: Tensor) -> Losses:
+        return yolo_loss(outputs, boxes, labels)
 
-    def scored_boxes(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        heads = self(to_network_input(images))
-        boxes, scores = zip(*(head.scored_boxes() for head in heads), strict=True)
-        return torch.cat(boxes, dim=1), torch.cat(scores, dim=1)
+    def scored_boxes(self, outputs: list[HeadOutput]) -> tuple[Tensor, Tensor]:
+        boxes, scores = zip(*(head.scored_boxes() for head in outputs), strict=True)
+        return torch.cat(boxes, dim=1)[:, :, None], torch.cat(scores, dim=1)
 
     def parts(self) -> dict[str, list[str]]:
         """The backbone's stages, one a resolution; the neck; and the heads' last convolutions."""

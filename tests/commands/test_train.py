@@ -149,7 +149,7 @@ def test_the_split_that_auto_found_is_saved(halfstep, monkeypatch):
 def test_best_follows_the_metric_and_a_stuck_class_is_named(halfstep, monkeypatch):
     scores = iter([0.3, 0.6, 0.4])
 
-    def result(self):
+    def result(self, findings):
         score = next(scores)
         return Evaluation({"ap": score}, {"fine": {"ap": score}, "hard": {"ap": 0.0}})
 

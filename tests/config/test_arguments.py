@@ -7,7 +7,7 @@ from halfstep.config.arguments import parse_arguments
 from halfstep.config.automatic import resolve_image_size, resolve_recipe
 from halfstep.config.groups import list_groups
 from halfstep.config.request import read_request
-from tests.support import REPOSITORY, summary_of
+from tests.support import REPOSITORY, TINY_RUN, summary_of
 
 
 def config_of(*arguments):
@@ -44,6 +44,10 @@ def config_of(*arguments):
         (["weights=nowhere"], "does not exist"),
         (["data.root=nowhere"], "data.root=nowhere: does not exist"),
         (["data.root=."], "holds no Pascal VOC annotations"),
+        (["data=cifar10"], "does not suit model=yolov3_tiny"),
+        (["model.backbone=resnet18"], "does not apply to the chosen model"),
+        (["model=ssd", "model.backbone=resnet19"], "Did you mean resnet18?"),
+        (["optimizer.rho=0.1"], "need optimizer=sam"),
         (["data.images=."], "data.annotations"),
         (["model._target_=os.getcwd"], "is not a key"),
     ],
@@ -77,8 +81,17 @@ OPTIONS = [f"{group}={option}" for group, options in list_groups().items() for o
 
 
 @pytest.mark.parametrize("option", OPTIONS)
-def test_every_option_trains(halfstep, option):
-    halfstep.train(option, "epochs=1", "run_dir=run")
+def test_every_option_trains(halfstep, standard_sets, option):
+    group, _, name = option.partition("=")
+    keys = [*parse_arguments(TINY_RUN).items()]
+    if group in ("model", "experiment", "data"):
+        keys = [(key, value) for key, value in keys if key != "model"]
+    if group == "data" and name != "detection":
+        keys.append(("model", "classifier"))
+    typed = dict(keys) | {group: name, "epochs": "1", "run_dir": "run", "weights": "null"}
+    if hasattr(read_request(typed).new_run.model, "width"):
+        typed["model.width"] = "4"
+    halfstep("train", *(f"{key}={value}" for key, value in typed.items()))
     assert summary_of("run")["status"] == "finished"
 
 
@@ -105,6 +118,10 @@ def test_defaults_suit_the_runs_length():
 def test_each_optimizer_gets_its_own_rate():
     sgd, adamw = resolved(9, "optimizer=sgd"), resolved(9)
     assert sgd.optimizer.lr == sgd.model.lr.sgd > adamw.optimizer.lr == adamw.model.lr.adamw
+    for model, base in (("moco", "sgd"), ("ssd", "adamw")):
+        sam = resolved(9, f"model={model}", "optimizer=sam")
+        assert (sam.optimizer.base, sam.optimizer.lr) == (base, getattr(sam.model.lr, base))
+    assert resolved(9, "model=moco", "optimizer=adamw").optimizer.lr < 0.01
     assert resolved(9, "optimizer=sgd", "optimizer.lr=1e-4").optimizer.lr == 1e-4
 
 

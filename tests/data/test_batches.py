@@ -82,7 +82,7 @@ def test_a_samples_draws_depend_on_its_epoch_and_not_on_its_batch(split):
 def test_workers_and_the_cache_change_nothing(split):
     streamed, kept = batches_of(split), batches_of(split)
     kept.augmenter.images.keep_in_memory()
-    loaded = list(load(streamed, range(4, 9), workers=2, pin_memory=False))
+    loaded = list(load(streamed, range(4, 9), workers=2, device=torch.device("cpu")))
     assert_identical(loaded, [kept[step] for step in range(4, 9)])
 
 
@@ -90,7 +90,7 @@ def test_a_damaged_image_is_named_without_a_workers_traceback(split):
     split.images.path(2).write_bytes(b"")
     batches = batches_of(split)
     with pytest.raises(InputError, match=r"^\S+2\.png: cannot be read"):
-        list(load(batches, range(3), workers=1, pin_memory=False))
+        list(load(batches, range(3), workers=1, device=torch.device("cpu")))
     with pytest.raises(InputError, match=r"2\.png"):
         batches.augmenter.images.keep_in_memory()
 

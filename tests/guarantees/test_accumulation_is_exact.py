@@ -1,9 +1,11 @@
 """Guarantee 1. Under SGD without clipping, since Adam and clipping both hide errors of scale."""
 
 import pytest
+import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from halfstep.data.batches import NO_OBJECT
+from tests.small_models import DETECTORS
 from tests.support import relative_error
 
 PLAIN_SGD = ("optimizer=sgd", "optimizer.clip_norm=null")
@@ -11,6 +13,9 @@ PLAIN_SGD = ("optimizer=sgd", "optimizer.clip_norm=null")
 
 def gradient(build, *keys, edit=lambda batch: batch):
     updater, batches = build(*PLAIN_SGD, *keys)
+    for sampler in (getattr(part, "fg_bg_sampler", None) for part in updater.model.modules()):
+        if sampler:  # It also leaves random draws aside, so Faster R-CNN samples everything.
+            sampler.batch_size_per_image = 4096
     updater.freezer.apply(0)
     updater.optimizer.allocate(updater.freezer.trainable)
     for module in updater.model.modules():
@@ -33,9 +38,13 @@ def test_any_split_gives_the_whole_batch(build, samples, steps):
     assert outcome.gradient_norm == pytest.approx(whole_outcome.gradient_norm, rel=1e-4)
 
 
-def test_micro_batches_without_objects(build):
+@pytest.mark.parametrize("family", DETECTORS)
+def test_micro_batches_with_many_objects_and_none(build):
     def empty_first_half(batch):
         batch["labels"][:4] = NO_OBJECT
+        batch["labels"][7] = 1
+        corners = torch.arange(16.0)[:, None].expand(-1, 2) * 2.5
+        batch["boxes"][7] = torch.cat([corners, corners + 21], dim=1)
         return batch
 
     whole, _ = gradient(build, "batch_size=8", edit=empty_first_half)

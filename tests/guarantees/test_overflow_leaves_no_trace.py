@@ -28,9 +28,10 @@ def test_a_forward_overflow_is_skipped_and_named(build, precision):
     assert all(weight.grad is None for weight in updater.model.parameters())
 
 
-def test_a_retried_update_equals_one_that_never_overflowed(build):
-    keys = ("precision=fp16", "accumulation=x2")
-    retried, batches = build(*keys, f"precision.loss_scale.initial={2**22}")
+@pytest.mark.parametrize("optimizer", ["adamw", "sam"])
+def test_a_retried_update_equals_one_that_never_overflowed(build, optimizer):
+    keys = ("precision=fp16", "accumulation=x2", f"optimizer={optimizer}")
+    retried, batches = build(*keys, f"precision.loss_scale.initial={2**21}")
     outcome = retried.update(batches[0], 0)
     assert outcome.retries > 0
     assert outcome.skipped_for is None

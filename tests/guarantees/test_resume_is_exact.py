@@ -1,10 +1,12 @@
 """Guarantee 3, through the command line."""
 
+import itertools
 import random
 import shutil
 
 import pytest
 
+from tests.small_models import FAMILIES
 from tests.support import assert_same_run, rows_of
 
 
@@ -18,16 +20,52 @@ def recipe(device_name):
     )
 
 
-def test_stopping_at_every_step_with_changing_workers(halfstep, recipe, family):
+def test_stopping_at_every_step_with_changing_workers(halfstep, recipe):
     """Mid-epoch, at epochs' ends, just after overflows, and before, at and after the release."""
-    halfstep.train(*recipe, f"model={family}", "workers=0", "run_dir=unbroken")
+    halfstep.train(*recipe, "workers=0", "run_dir=unbroken")
     assert sum(row["retries"] > 0 for row in rows_of("unbroken")[:-1]) >= 2
 
-    halfstep.train(*recipe, f"model={family}", "workers=2", "run_dir=broken", "stop_after=1")
+    halfstep.train(*recipe, "workers=2", "run_dir=broken", "stop_after=1")
     for step in range(2, 9):
         halfstep.resume("broken", f"stop_after={step}", f"workers={2 * (step % 2)}")
     halfstep.resume("broken", "workers=2")
     assert_same_run("broken", "unbroken")
+
+
+FACTORS = (
+    ("yolov3", "ssd", "faster_rcnn", "classifier", "moco"),
+    ("precision=fp16", "precision=bf16", "precision=fp32"),
+    ("accumulation=x2", "accumulation=none", "accumulation.steps=3"),
+    ("freeze=backbone freeze.until_epoch=1", "freeze=gradual", "freeze=none"),
+    (
+        "optimizer=sam",
+        "optimizer=asam optimizer.perturb=micro_batch",
+        "optimizer=sgd",
+        "optimizer=adamw",
+    ),
+)
+
+
+def pairwise_cells():
+    """Few cells that hold every pair of values. The first is SAM, fp16, accumulation, unfreeze."""
+    pairs = {cell: set(itertools.combinations(cell, 2)) for cell in itertools.product(*FACTORS)}
+    missing, cells = set().union(*pairs.values()), []
+    while missing:
+        cells.append(max(pairs, key=lambda cell: len(pairs[cell] & missing)))
+        missing -= pairs[cells[-1]]
+    return cells
+
+
+@pytest.mark.parametrize("cell", pairwise_cells(), ids=" ".join)
+def test_every_pair_of_options(halfstep, device_name, cell):
+    family, *options = cell
+    keys = (*FAMILIES[family], *" ".join(options).split(), "epochs=2")
+    keys += (f"device={device_name}", "deterministic=true")
+    halfstep.train(*keys, "run_dir=unbroken")
+    halfstep.train(*keys, "run_dir=broken", "stop_after=2")
+    halfstep.train(*keys, "run_dir=broken", "resume=auto")
+    assert_same_run("broken", "unbroken")
+    assert not any(row.get("skipped") for row in rows_of("broken"))
 
 
 @pytest.mark.parametrize("case", range(4))

@@ -52,7 +52,7 @@ def test_equals_pycocotools(seed):
     reference.accumulate()
     reference.summarize()
 
-    metrics, per_class = average_precision(split, CLASSES, found, 100)
+    metrics, per_class, *_ = average_precision(split, CLASSES, found, 100)
 
     assert 0.1 < metrics["ap"] < 0.9
     assert [metrics["ap"], metrics["ap50"]] == pytest.approx(reference.stats[:2], abs=1e-9)
@@ -77,6 +77,8 @@ EASY, HARD = [0, 0, 10, 10], [20, 20, 60, 60]
 def test_difficult_objects_and_absent_classes_are_ignored(found, ap, cap):
     objects = Objects(np.float32([EASY, HARD]), np.array([0, 0]), np.array([False, True]))
     split = Split.gather(None, [(64, 64)], [objects])
-    metrics, per_class = average_precision(split, ["seen", "absent"], {0: detections(*found)}, cap)
+    metrics, per_class, *_ = average_precision(
+        split, ["seen", "absent"], {0: detections(*found)}, cap
+    )
     assert metrics == pytest.approx({"ap": ap, "ap50": ap})
     assert list(per_class) == ["seen"]

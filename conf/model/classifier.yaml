@@ -1,0 +1,15 @@
+# @package _global_
+defaults:
+  - override /data: images
+  - override /optimizer: adamw
+  - override /schedule: cosine
+
+model:
+  name: classifier
+  optimizer: adamw
+  lr: {sgd: 0.05, adamw: 0.001}
+  on_own_data: {image_size: 224, batch_size: 32, epochs: 50, backbone: resnet18}
+  on_generated_data: {image_size: 32, batch_size: 32, epochs: 2, backbone: resnet18, width: 16}
+data:
+  augment: {min_area: 0.4, flip: 0.5}
+evaluate_at_start: true

@@ -1,0 +1,12 @@
+# @package _global_
+defaults:
+  - override /data: detection
+  - override /optimizer: adamw
+  - override /schedule: cosine
+
+model:
+  name: faster_rcnn
+  optimizer: adamw
+  lr: {sgd: 0.005, adamw: 0.0003}
+  on_own_data: {image_size: 800, batch_size: 2, epochs: 26, backbone: resnet50}
+  on_generated_data: {image_size: 96, batch_size: 4, epochs: 2, backbone: resnet18}

@@ -1,0 +1,25 @@
+# @package _global_
+defaults:
+  - override /data: images
+  - override /optimizer: sgd
+  - override /schedule: cosine
+
+model:
+  name: moco
+  optimizer: sgd
+  lr: {sgd: 0.06, adamw: 0.001}
+  on_own_data: {image_size: 224, batch_size: 64, epochs: 200, backbone: resnet18}
+  on_generated_data: {image_size: 32, batch_size: 64, epochs: 6, backbone: resnet18, width: 16}
+data:
+  augment:
+    min_area: 0.2
+    flip: 0.5
+    jitter: 0.8
+    brightness: 0.4
+    contrast: 0.4
+    saturation: 0.4
+    hue: 0.1
+    grey: 0.2
+ema:
+  enabled: false # The key encoder is an average already.
+evaluate_at_start: true

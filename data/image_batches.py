@@ -1,0 +1,123 @@
+"""Whole-image batches: chosen and drawn on the host, then rendered on the device."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from halfstep.data.canvas import Canvas
+from halfstep.data.fitted_images import FittedImages
+from halfstep.data.image_sets import ImageSplit
+from halfstep.data.order import Order
+from halfstep.data.rendering import COLOUR_OPERATIONS, render
+from halfstep.data.views import (
+    BLUR,
+    GREY,
+    UNIFORMS_PER_VIEW,
+    ViewAugmentation,
+    centre_views,
+    draw_views,
+)
+
+_MOST_STORED_PER_SHOWN = 1.5  # Crops are cut from a copy this much larger than image_size.
+
+
+def stored_side(sizes: NDArray[np.int64], image_size: int) -> int:
+    return min(int(sizes.max()), math.ceil(_MOST_STORED_PER_SHOWN * image_size))
+
+
+class StoredImages:
+    """A split's images, stretched to one square. Views are drawn on their true shapes."""
+
+    def __init__(self, split: ImageSplit, side: int) -> None:
+        self.split = split
+        self._fitted = FittedImages(split.images, split.sizes, Canvas(side, side, "stretch"))
+        self.total_bytes = self._fitted.total_bytes
+        self._shape = (len(split), side, side, 3)
+        self._resident: Tensor | None = None
+
+    def keep_on(self, device: torch.device) -> None:
+        self._resident = torch.from_numpy(self._fitted.decode_all()).view(self._shape).to(device)
+
+    def request(self, indices: NDArray[np.int64]) -> dict[str, Tensor]:
+        """On the host. It holds the pixels too, unless they are on the device already."""
+        arrays: dict[str, NDArray[np.generic]] = {
+            "indices": indices,
+            "labels": self.split.labels[indices],
+        }
+        if self._resident is None:
+            arrays["stored"] = np.stack([self._fitted[index] for index in indices])
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+    def fetch(self, request: dict[str, Tensor]) -> Tensor:
+        return request["stored"] if self._resident is None else self._resident[request["indices"]]
+
+
+@dataclass(frozen=True)
+class AugmentedViews:
+    stored: StoredImages
+    order: Order
+    settings: ViewAugmentation
+    image_size: int
+    views_per_image: int
+
+    def __getitem__(self, step: int) -> dict[str, Tensor]:
+        indices = self.order.indices(step)
+        uniforms = self.order.uniforms(step, self.views_per_image * UNIFORMS_PER_VIEW)
+        sizes = self.stored.split.sizes[indices].repeat(self.views_per_image, axis=0)
+        views = draw_views(sizes, uniforms.reshape(-1, UNIFORMS_PER_VIEW), self.settings)
+        by_image = torch.from_numpy(views).unflatten(0, (len(indices), self.views_per_image))
+        return self.stored.request(indices) | {"views": by_image}
+
+    def finish(self, request: dict[str, Tensor], step: int) -> dict[str, Tensor]:
+        """On the device: `images` (N, views, side, side, 3) uint8, `labels` and `indices` (N,)."""
+        stored, settings = self.stored.fetch(request), self.settings
+        rng, rendered = self.order.batch_generator(step), []
+        for views in request["views"].unbind(dim=1):
+            operations = rng.permutation(COLOUR_OPERATIONS).tolist() if settings.jitter else []
+            operations += [GREY] * bool(settings.grey) + [BLUR] * bool(settings.blur)
+            rendered.append(render(stored, views, self.image_size, operations))
+        kept = {name: request[name] for name in ("labels", "indices")}
+        return {"images": torch.stack(rendered, dim=1), **kept}
+
+
+@dataclass(frozen=True)
+class CentreViews:
+    """The chosen images of each store in turn, in batches that never mix two stores."""
+
+    sources: Sequence[tuple[StoredImages, range]]
+    batch_size: int
+    image_size: int
+    share: float
+
+    def __len__(self) -> int:
+        return sum(math.ceil(len(chosen) / self.batch_size) for _, chosen in self.sources)
+
+    def __getitem__(self, number: int) -> dict[str, Tensor]:
+        source, indices = self._locate(number)
+        stored = self.sources[source][0]
+        views = centre_views(stored.split.sizes[indices], self.share)
+        return stored.request(indices) | {"views": torch.from_numpy(views)}
+
+    def finish(self, request: dict[str, Tensor], number: int) -> dict[str, Tensor]:
+        """On the device: `images` (N, side, side, 3) uint8; `labels`, `indices`, `sources` (N,)."""
+        source, _ = self._locate(number)
+        return {
+            "images": render(
+                self.sources[source][0].fetch(request), request["views"], self.image_size
+            ),
+            "labels": request["labels"],
+            "indices": request["indices"],
+            "sources": torch.full_like(request["labels"], source),
+        }
+
+    def _locate(self, number: int) -> tuple[int, NDArray[np.int64]]:
+        for source, (_, chosen) in enumerate(self.sources):
+            if indices := chosen[number * self.batch_size :][: self.batch_size]:
+                return source, np.array(indices)
+            number -= math.ceil(len(chosen) / self.batch_size)
+        raise IndexError(number)

@@ -1,0 +1,62 @@
+"""Sharpness-aware minimisation: the gradient is taken a short step uphill of the weights."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import get_total_norm
+
+from halfstep.engine.buffers import BufferSnapshot
+
+_EPSILON = 1e-12
+
+
+class Sam:
+    """Run a first pass inside `ascent`, and then a second inside `perturbed`."""
+
+    def __init__(
+        self, model: nn.Module, rho: float, adaptive: bool, perturbations: int = 1
+    ) -> None:
+        """A batch is cut into `perturbations` parts, each with its own step uphill."""
+        self.rho, self.adaptive, self.perturbations = rho, adaptive, perturbations
+        self._buffers = BufferSnapshot(model)
+        self._weights: list[Tensor] = []
+        self._directions: list[Tensor] = []
+
+    @contextmanager
+    def ascent(self, weights: Sequence[Tensor]) -> Iterator[None]:
+        """Take this pass's gradient for the direction, apart from what has been accumulated."""
+        accumulated = [weight.grad for weight in weights]
+        for weight in weights:
+            weight.grad = None
+        yield
+        self._weights = [weight for weight in weights if weight.grad is not None]
+        self._directions = [weight.grad for weight in weights if weight.grad is not None]
+        for weight, gradient in zip(weights, accumulated, strict=True):
+            weight.grad = gradient
+
+    @contextmanager
+    def perturbed(self) -> Iterator[Tensor]:
+        """Yields the direction's norm. Weights and buffers are then restored from copies."""
+        weights, steps = self._weights, self._directions
+        self._weights, self._directions = [], []
+        with torch.no_grad():
+            originals = [weight.clone() for weight in weights]
+            # ASAM weighs by |w| in the norm and w² in the step; the signs cancel in both.
+            if self.adaptive:
+                torch._foreach_mul_(steps, weights)
+            norm = get_total_norm(steps)
+            if self.adaptive:
+                torch._foreach_mul_(steps, weights)
+            torch._foreach_mul_(steps, self.rho / (norm + _EPSILON))  # The loss scale cancels.
+        self._buffers.take()
+        try:
+            with torch.no_grad():
+                torch._foreach_add_(weights, steps)
+            del steps
+            yield norm
+        finally:
+            with torch.no_grad():
+                torch._foreach_copy_(weights, originals)
+            self._buffers.restore()

@@ -1,0 +1,133 @@
+"""Putting a classifier or MoCo, and its data, together from a config."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from halfstep.commands.workload import Workload, describe_storage, existing_folder, own_settings
+from halfstep.config.automatic import model_defaults, resolve_recipe, with_defaults
+from halfstep.config.datasets import ImageData
+from halfstep.config.models import ClassifierSettings, MocoSettings
+from halfstep.config.schema import TrainConfig
+from halfstep.config.section import chosen
+from halfstep.data.class_folders import read_class_folders
+from halfstep.data.downloads import read_standard_set
+from halfstep.data.image_batches import AugmentedViews, CentreViews, StoredImages, stored_side
+from halfstep.data.image_sets import ImageDataset
+from halfstep.data.order import Order
+from halfstep.data.textures import generate_textures
+from halfstep.data.views import ViewAugmentation
+from halfstep.errors import InputError
+from halfstep.models.classifier import Classifier
+from halfstep.models.classifier.accuracy import AccuracyEvaluator
+from halfstep.models.moco import Moco
+from halfstep.models.moco.monitor import FeatureMonitor
+
+_LARGEST_SMALL_IMAGE = 64
+_MOST_VOTERS = 50_000
+_LONG_RUN_STEPS = 100_000
+
+
+def build_encoder_model(
+    settings: ClassifierSettings | MocoSettings, classes: Sequence[str]
+) -> Classifier | Moco:
+    if isinstance(settings, MocoSettings):
+        return Moco(**own_settings(settings))
+    return Classifier(classes, **own_settings(settings))
+
+
+def prepare_whole_images(config: TrainConfig) -> Workload:
+    """Read the data, resolve what depends on it in `config`, and build the model."""
+    data = config.data
+    assert isinstance(data, ImageData)
+    dataset, is_moco = _read_dataset(data), isinstance(config.model, MocoSettings)
+    if not dataset.classes and not is_moco:
+        raise InputError(
+            f"data.root={data.root}: a classifier needs two or more class folders, and this has "
+            "none. Sort the images into one folder a class, or use model=moco, which needs none."
+        )
+    natural_size = int(np.median(dataset.train.sizes.max(axis=1)))
+    size = config.image_size = config.image_size or min(
+        model_defaults(config).image_size, natural_size
+    )
+    resolve_recipe(config, len(dataset.train))
+    order = Order(len(dataset.train), chosen(config.batch_size), config.seed)
+    settings = _resolve_model(config, data, order)
+
+    side = stored_side(dataset.train.sizes, size)
+    train, val = (StoredImages(split, side) for split in (dataset.train, dataset.val))
+    storage = describe_storage(data, train.total_bytes + val.total_bytes)
+    if data.cache:
+        for stored in (train, val):
+            stored.keep_on(torch.device(config.device))
+    sources = [(val, range(len(dataset.val)))]
+    if is_moco and dataset.classes:
+        sources.append((train, range(0, order.samples, math.ceil(order.samples / _MOST_VOTERS))))
+    augmentation = ViewAugmentation(**data.augment.model_dump())
+    return Workload(
+        model=build_encoder_model(settings, dataset.classes),
+        order=order,
+        training=AugmentedViews(train, order, augmentation, size, views_per_image=1 + is_moco),
+        validation=CentreViews(sources, order.batch_size, size, chosen(data.centre_crop)),
+        evaluator=(FeatureMonitor if is_moco else AccuracyEvaluator)(dataset.classes),
+        facts={
+            "classes": dataset.classes,
+            "train_images": order.samples,
+            "fingerprint": dataset.fingerprint(),
+            "stored_side": side,
+        },
+        summary={
+            "data": f"{dataset.description}\n"
+            f"train {order.samples:,} images; val {len(dataset.val):,} images",
+            "images": f"{size}×{size}, {storage}",
+        },
+        notes=dataset.notes + _warnings(settings, order),
+        sample_image=dataset.val.images.path(0),
+        needs_workers=not data.cache,
+        can_predict=not is_moco,
+    )
+
+
+def _read_dataset(data: ImageData) -> ImageDataset:
+    if data.is_generated:
+        return generate_textures(data.generated.train_images, data.generated.val_images)
+    if data.name != "images":
+        return read_standard_set(data.name, Path(data.root or "~/.cache/halfstep").expanduser())
+    root = existing_folder("data.root", chosen(data.root))
+    data.root = str(root)
+    return read_class_folders(root, data.val_fraction)
+
+
+def _resolve_model(
+    config: TrainConfig, data: ImageData, order: Order
+) -> ClassifierSettings | MocoSettings:
+    settings = config.model
+    assert isinstance(settings, ClassifierSettings | MocoSettings)
+    is_small = chosen(config.image_size) <= _LARGEST_SMALL_IMAGE
+    defaults: dict[str, object] = {"stem": "small" if is_small else "standard"}
+    blurs = False
+    if isinstance(settings, MocoSettings):
+        is_long = chosen(config.epochs) * order.steps_per_epoch >= _LONG_RUN_STEPS
+        defaults |= {
+            "queue_size": min(65_536, 2 ** int(math.log2(max(1, order.samples // 4)))),
+            "key_momentum": 0.999 if is_long else 0.99,
+            "temperature": 0.1 if is_small else {1: 0.07, 2: 0.2}[settings.version],
+        }
+        blurs = settings.version == 2 and not is_small
+    if data.augment.blur is None:
+        data.augment.blur = 0.5 if blurs else 0.0
+    data.centre_crop = data.centre_crop or (1.0 if is_small else 0.875)
+    config.model = settings = with_defaults(settings, defaults)
+    return settings
+
+
+def _warnings(settings: ClassifierSettings | MocoSettings, order: Order) -> list[str]:
+    if isinstance(settings, MocoSettings) and chosen(settings.queue_size) > order.samples:
+        return [
+            f"model.queue_size={settings.queue_size} is longer than the {order.samples:,} training "
+            "images, so each image meets its own older keys as negatives. Shorten it."
+        ]
+    return []

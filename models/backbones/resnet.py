@@ -1,0 +1,85 @@
+"""ResNets from torchvision's blocks and with its names, at any width and with either stem."""
+
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor, nn
+from torchvision.models.resnet import BasicBlock, Bottleneck
+
+from halfstep.models.backbones.norms import NormLayer
+
+Stem = Literal["standard", "small"]  # a 7×7 or a 3×3 kernel
+
+
+class _Design(NamedTuple):
+    block: Any
+    depths: tuple[int, ...]
+    inner_width: int = 64  # of a bottleneck, per 64 channels of its stage
+
+
+RESNETS = {
+    "resnet18": _Design(BasicBlock, (2, 2, 2, 2)),
+    "resnet34": _Design(BasicBlock, (3, 4, 6, 3)),
+    "resnet50": _Design(Bottleneck, (3, 4, 6, 3)),
+    "resnet101": _Design(Bottleneck, (3, 4, 23, 3)),
+    "resnet152": _Design(Bottleneck, (3, 8, 36, 3)),
+    "wide_resnet50_2": _Design(Bottleneck, (3, 4, 6, 3), 128),
+    "wide_resnet101_2": _Design(Bottleneck, (3, 4, 23, 3), 128),
+}
+
+
+class ResNet(nn.Module):
+    """Gives each stage's features: at strides 4 to 32, or 1 to 8 with `full_resolution`."""
+
+    def __init__(
+        self, name: str, norm: NormLayer, width: int, stem: Stem, *, full_resolution: bool = False
+    ) -> None:
+        super().__init__()
+        block, depths, inner_width = RESNETS[name]
+        size, stride = 3 if stem == "small" else 7, 1 if full_resolution else 2
+        self.conv1 = nn.Conv2d(3, width, size, stride, size // 2, bias=False)
+        self.bn1 = norm(width)
+        self.maxpool = nn.Identity() if full_resolution else nn.MaxPool2d(3, 2, 1)
+        self.channels: list[int] = []
+        self.stages = {"stem": ["conv1", "bn1"]}
+        channels = width
+        for stage, depth in enumerate(depths):
+            planes, blocks = width << stage, []
+            for stride in [2 if stage else 1] + [1] * (depth - 1):
+                outputs, projection = planes * block.expansion, None
+                if stride > 1 or channels != outputs:
+                    shortcut = nn.Conv2d(channels, outputs, 1, stride, bias=False)
+                    projection = nn.Sequential(shortcut, norm(outputs))
+                blocks.append(
+                    block(
+                        channels,
+                        planes,
+                        stride,
+                        projection,
+                        base_width=inner_width,
+                        norm_layer=norm,
+                    )
+                )
+                channels = outputs
+            self.add_module(f"layer{stage + 1}", nn.Sequential(*blocks))
+            self.stages[f"layer{stage + 1}"] = [f"layer{stage + 1}"]
+            self.channels.append(channels)
+        self._initialise()
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        features = [self.maxpool(self.bn1(self.conv1(images)).relu_())]
+        for stage in range(len(self.channels)):
+            features.append(getattr(self, f"layer{stage + 1}")(features[-1]))
+        return features[1:]
+
+    def _initialise(self) -> None:
+        for module in self.modules():
+            if isinstance(module, nn.Conv2d):
+                nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+        for module in self.modules():
+            if isinstance(module, BasicBlock | Bottleneck):
+                # Each block starts as the identity. A frozen norm could never leave zero, so
+                # there the convolution is zeroed, which also keeps activations within fp16.
+                last = 2 if isinstance(module, BasicBlock) else 3
+                norm, convolution = (getattr(module, f"{kind}{last}") for kind in ("bn", "conv"))
+                learns = isinstance(norm.weight, nn.Parameter)
+                nn.init.zeros_(norm.weight if learns else convolution.weight)

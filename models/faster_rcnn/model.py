@@ -1,0 +1,148 @@
+"""Faster R-CNN on a ResNet and a feature pyramid, with torchvision's names for its weights."""
+
+import re
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torchvision.ops import FeaturePyramidNetwork
+from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
+
+from halfstep.data.batches import NO_OBJECT
+from halfstep.engine.contract import Losses
+from halfstep.errors import InputError
+from halfstep.models.backbones.norms import NORM_LAYERS, ImageNetInput, NormName
+from halfstep.models.backbones.parts import backbone_parts
+from halfstep.models.backbones.resnet import ResNet, Stem
+from halfstep.models.detector import DataProfile, Detector
+from halfstep.models.faster_rcnn.proposals import AnchorScores, ProposalNetwork
+from halfstep.models.faster_rcnn.regions import RegionHead
+
+PYRAMID_CHANNELS = 256
+_STRIDES = (4, 8, 16, 32, 64)
+_FULL_SIZE = 800  # From this image_size on, every default is torchvision's.
+_ANCHOR_PER_STRIDE = 8
+_CANONICAL_ROI_PER_ANCHOR = 224 / 128
+_LIGHT_BACKBONES = ("resnet18", "resnet34")
+_LEAST_SIZE_FOR_STRIDE_4 = 512
+
+
+class RcnnOutput(NamedTuple):
+    levels: list[Tensor]  # for RoI pooling, so without the coarsest
+    anchor_scores: AnchorScores
+    proposals: list[Tensor]
+    canvas: tuple[int, int]  # height, width
+
+
+class _Pyramid(nn.Module):
+    def __init__(self, body: ResNet, levels: int) -> None:
+        super().__init__()
+        self.body = body
+        self.fpn = FeaturePyramidNetwork(
+            body.channels[-levels:], PYRAMID_CHANNELS, LastLevelMaxPool()
+        )
+        self._levels = levels
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        stages = self.body(images)[-self._levels :]
+        return list(
+            self.fpn(OrderedDict((str(at), each) for at, each in enumerate(stages))).values()
+        )
+
+
+class FasterRcnn(Detector):
+    stride = 32
+
+    def __init__(
+        self,
+        classes: Sequence[str],
+        backbone: str,
+        width: int,
+        stem: Stem,
+        norm: NormName,
+        finest_stride: int,
+        anchor_sizes: Sequence[float],
+        sampled_anchors: int,
+        train_proposals: int,
+        test_proposals: int,
+        sampled_rois: int,
+        nms_iou: float,
+        max_detections: int,
+    ) -> None:
+        super().__init__(classes, nms_iou, max_detections)
+        strides = _STRIDES[_STRIDES.index(finest_stride) :]
+        if len(anchor_sizes) != len(strides):
+            raise InputError(
+                f"model.anchor_sizes: needs one size for each of the strides {list(strides)}, not "
+                f"{len(anchor_sizes)}. Change it, or model.finest_stride."
+            )
+        self.standardise = ImageNetInput()
+        self.backbone = _Pyramid(ResNet(backbone, NORM_LAYERS[norm], width, stem), len(strides) - 1)
+        proposals = {"training": train_proposals, "testing": test_proposals}
+        self.rpn = ProposalNetwork(PYRAMID_CHANNELS, anchor_sizes, sampled_anchors, proposals)
+        canonical_size = _CANONICAL_ROI_PER_ANCHOR * anchor_sizes[strides.index(16)]
+        self.roi_heads = RegionHead(PYRAMID_CHANNELS, len(classes), sampled_rois, canonical_size)
+
+    @classmethod
+    def fit_settings(cls, settings: Mapping[str, Any], data: DataProfile) -> dict[str, Any]:
+        # On a light backbone the level at stride 4 costs twice the backbone itself.
+        is_light = (
+            settings["backbone"] in _LIGHT_BACKBONES and data.image_size < _LEAST_SIZE_FOR_STRIDE_4
+        )
+        finest = settings["finest_stride"] or data.inherited.get(
+            "finest_stride", 8 if is_light else 4
+        )
+        if settings["anchor_sizes"] and not settings["finest_stride"]:
+            finest = 4 if len(settings["anchor_sizes"]) == len(_STRIDES) else 8
+        share = min(1.0, data.image_size / _FULL_SIZE)
+        return {
+            "finest_stride": finest,
+            "anchor_sizes": [
+                round(max(2.0, _ANCHOR_PER_STRIDE * share) * stride, 1)
+                for stride in _STRIDES
+                if stride >= finest
+            ],
+            "train_proposals": max(300, round(2000 * share**2)),
+            "test_proposals": max(100, round(1000 * share**2)),
+            "sampled_rois": max(64, round(512 * share**2)),
+        }
+
+    def forward(self, images: Tensor) -> RcnnOutput:
+        levels = self.backbone(self.standardise(images))
+        scores, canvas = self.rpn(images, levels), (images.shape[2], images.shape[3])
+        return RcnnOutput(levels[:-1], scores, self.rpn.propose(scores, canvas), canvas)
+
+    def compare(self, outputs: RcnnOutput, boxes: Tensor, labels: Tensor) -> Losses:
+        targets = [
+            {"boxes": image_boxes[used], "labels": image_labels[used] + 1}  # 0 is background
+            for image_boxes, image_labels, used in zip(
+                boxes, labels, labels != NO_OBJECT, strict=True
+            )
+        ]
+        first = self.rpn.loss_sums(outputs.anchor_scores, [each["boxes"] for each in targets])
+        second = self.roi_heads.loss_sums(
+            outputs.levels, outputs.proposals, outputs.canvas, targets
+        )
+        return Losses(first | second, len(boxes))
+
+    def scored_boxes(self, outputs: RcnnOutput) -> tuple[Tensor, Tensor]:
+        return self.roi_heads.scored_boxes(outputs.levels, outputs.proposals, outputs.canvas)
+
+    def parts(self) -> dict[str, list[str]]:
+        own = {"neck": ["backbone.fpn"], "head": ["rpn", "roi_heads"]}
+        return backbone_parts(self.backbone.body.stages, "backbone.body") | own
+
+    def class_rows(self, classes: Sequence[str]) -> dict[str, list[Hashable]]:
+        return {
+            f"roi_heads.box_predictor.{layer}.{tensor}": [
+                (name, value) for name in (None, *classes) for value in range(values)
+            ]
+            for layer, values in (("cls_score", 1), ("bbox_pred", 4))
+            for tensor in ("weight", "bias")
+        }
+
+    def current_name(self, name: str) -> str:
+        """torchvision's published weights predate a change in its own names."""
+        name = re.sub(r"(fpn\.(?:inner|layer)_blocks\.\d)\.(weight|bias)$", r"\1.0.\2", name)
+        return re.sub(r"(rpn\.head\.conv)\.(weight|bias)$", r"\1.0.0.\2", name)

@@ -1,0 +1,92 @@
+"""The first stage: torchvision's proposal network, with its geometry in fp32 and losses as sums."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.image_list import ImageList
+from torchvision.models.detection.rpn import (
+    RegionProposalNetwork,
+    RPNHead,
+    concat_box_prediction_layers,
+)
+
+from halfstep.models.boxes import decode_offsets, encode_offsets
+
+BOX_LOSS_BETA = 1 / 9
+_ASPECTS = (0.5, 1.0, 2.0)
+_OFFSET_WEIGHTS = (1.0, 1.0)
+_FEWEST_BEFORE_NMS = 1000  # a level
+
+
+class AnchorScores(NamedTuple):
+    anchors: Tensor  # (A, 4)
+    per_level: list[int]
+    objectness: Tensor  # (N, A), fp32
+    offsets: Tensor  # (N, A, 4), fp32
+
+
+class ProposalNetwork(RegionProposalNetwork):  # type: ignore[misc]
+    def __init__(
+        self,
+        channels: int,
+        anchor_sizes: Sequence[float],
+        sampled_anchors: int,
+        proposals: dict[str, int],
+    ) -> None:
+        """`proposals` has a count for "training" and one for "testing"."""
+        super().__init__(
+            AnchorGenerator(
+                tuple((size,) for size in anchor_sizes), (_ASPECTS,) * len(anchor_sizes)
+            ),
+            RPNHead(channels, len(_ASPECTS)),
+            fg_iou_thresh=0.7,
+            bg_iou_thresh=0.3,
+            batch_size_per_image=sampled_anchors,
+            positive_fraction=0.5,
+            pre_nms_top_n={
+                mode: max(count, _FEWEST_BEFORE_NMS) for mode, count in proposals.items()
+            },
+            post_nms_top_n=proposals,
+            nms_thresh=0.7,
+        )
+
+    def forward(self, images: Tensor, levels: list[Tensor]) -> AnchorScores:
+        objectness, offsets = ([each.float() for each in outputs] for outputs in self.head(levels))
+        # The generator takes its dtype from the maps that it is shown, so it is shown fp32 ones.
+        (anchors,) = self.anchor_generator(ImageList(images, [images.shape[2:]]), objectness)
+        per_level = [level[0].numel() for level in objectness]
+        scores, offsets_flat = concat_box_prediction_layers(objectness, offsets)
+        count = len(images)
+        return AnchorScores(
+            anchors, per_level, scores.view(count, -1), offsets_flat.view(count, -1, 4)
+        )
+
+    @torch.no_grad()
+    def propose(self, scores: AnchorScores, canvas: tuple[int, int]) -> list[Tensor]:
+        """Each image's (R, 4) proposals. A non-finite one fails the size filter, and is dropped."""
+        boxes = decode_offsets(scores.offsets, scores.anchors, _OFFSET_WEIGHTS)
+        proposals: list[Tensor]
+        proposals, _ = self.filter_proposals(
+            boxes, scores.objectness, [canvas] * len(boxes), scores.per_level
+        )
+        return proposals
+
+    def loss_sums(self, scores: AnchorScores, truths: list[Tensor]) -> dict[str, Tensor]:
+        """Divided by the anchors asked for, not those found, so that they add up over images."""
+        targets = [{"boxes": boxes} for boxes in truths]
+        labels, wanted = self.assign_targets_to_anchors([scores.anchors] * len(truths), targets)
+        is_positive, is_negative = (torch.stack(mask).bool() for mask in self.fg_bg_sampler(labels))
+        is_sampled = is_positive | is_negative
+        offsets = encode_offsets(torch.stack(wanted), scores.anchors, _OFFSET_WEIGHTS)
+        objectness = F.binary_cross_entropy_with_logits(
+            scores.objectness[is_sampled], is_positive[is_sampled].float(), reduction="sum"
+        )
+        box = F.smooth_l1_loss(
+            scores.offsets[is_positive], offsets[is_positive], beta=BOX_LOSS_BETA, reduction="sum"
+        )
+        asked_for = self.fg_bg_sampler.batch_size_per_image
+        return {"proposal_objectness": objectness / asked_for, "proposal_box": box / asked_for}

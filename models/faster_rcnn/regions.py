@@ -1,0 +1,87 @@
+"""The second stage: torchvision's box head, with RoI coordinates in fp32 and losses as sums."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
+from torchvision.models.detection.roi_heads import RoIHeads
+from torchvision.ops import MultiScaleRoIAlign
+
+from halfstep.models.boxes import decode_offsets
+from halfstep.models.faster_rcnn.proposals import BOX_LOSS_BETA
+
+_POOLED_SIDE = 7
+_HIDDEN_WIDTH = 1024
+_OFFSET_WEIGHTS = (10.0, 5.0)
+
+
+class RegionHead(RoIHeads):  # type: ignore[misc]
+    def __init__(
+        self, channels: int, classes: int, sampled_rois: int, canonical_size: float
+    ) -> None:
+        """An RoI of `canonical_size` pixels is pooled from the level of stride 16."""
+        super().__init__(
+            None,
+            TwoMLPHead(channels * _POOLED_SIDE**2, _HIDDEN_WIDTH),
+            FastRCNNPredictor(_HIDDEN_WIDTH, 1 + classes),
+            fg_iou_thresh=0.5,
+            bg_iou_thresh=0.5,
+            batch_size_per_image=sampled_rois,
+            positive_fraction=0.25,
+            bbox_reg_weights=None,
+            score_thresh=None,  # Detections are filtered by the code that all detectors share.
+            nms_thresh=None,
+            detections_per_img=None,
+        )
+        self._canonical_size = canonical_size
+        torch.nn.init.normal_(self.box_predictor.bbox_pred.weight, std=0.001)
+        torch.nn.init.zeros_(self.box_predictor.bbox_pred.bias)
+
+    def forward(
+        self, levels: list[Tensor], rois: list[Tensor], canvas: tuple[int, int]
+    ) -> tuple[Tensor, Tensor]:
+        """(R, 1 + classes) logits and (R, 1 + classes, 4) offsets for all images' RoIs, in fp32."""
+        # RoIAlign wants one dtype. Features go up to fp32, since boxes must not come down to half.
+        features = {str(place): level.float() for place, level in enumerate(levels)}
+        # Made anew, since it remembers the scales of the first canvas that it sees.
+        pool = MultiScaleRoIAlign(
+            list(features), _POOLED_SIDE, 2, canonical_scale=self._canonical_size
+        )
+        logits, offsets = self.box_predictor(self.box_head(pool(features, rois, [canvas])))
+        return logits.float(), offsets.float().unflatten(1, (-1, 4))
+
+    def scored_boxes(
+        self, levels: list[Tensor], proposals: list[Tensor], canvas: tuple[int, int]
+    ) -> tuple[Tensor, Tensor]:
+        logits, offsets = self(levels, proposals, canvas)
+        boxes = decode_offsets(offsets[:, 1:], torch.cat(proposals)[:, None], _OFFSET_WEIGHTS)
+        counts = [len(each) for each in proposals]
+        # Padding has no area, and so is never detected.
+        padded_boxes, padded_scores = (
+            pad_sequence(list(rows.split(counts)), batch_first=True)
+            for rows in (boxes, logits.softmax(dim=1)[:, 1:])
+        )
+        return padded_boxes, padded_scores
+
+    def loss_sums(
+        self,
+        levels: list[Tensor],
+        proposals: list[Tensor],
+        canvas: tuple[int, int],
+        targets: list[dict[str, Tensor]],
+    ) -> dict[str, Tensor]:
+        """Divided by the RoIs asked for, not those found, so that they add up over images."""
+        rois, _, labels_by_image, wanted = self.select_training_samples(proposals, targets)
+        logits, offsets = self(levels, rois, canvas)
+        labels = torch.cat(labels_by_image)
+        (positives,) = torch.where(labels > 0)
+        box = F.smooth_l1_loss(
+            offsets[positives, labels[positives]],
+            torch.cat(wanted)[positives],
+            beta=BOX_LOSS_BETA,
+            reduction="sum",
+        )
+        asked_for = self.fg_bg_sampler.batch_size_per_image
+        class_loss = F.cross_entropy(logits, labels, reduction="sum")
+        return {"class": class_loss / asked_for, "box": box / asked_for}

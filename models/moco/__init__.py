@@ -1,0 +1,5 @@
+"""Momentum contrast."""
+
+from halfstep.models.moco.model import Moco
+
+__all__ = ["Moco"]

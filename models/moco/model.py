@@ -1,0 +1,87 @@
+"""MoCo v1 and v2. The key encoder and the queue move only once an update has committed."""
+
+import copy
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from halfstep.engine.contract import Batch, Losses, Model
+from halfstep.models.backbones.encoder import Encoder
+from halfstep.models.backbones.resnet import Stem
+from halfstep.models.moco.split_norm import SplitBatchNorm
+
+
+class Moco(Model):
+    queue: Tensor
+    queue_end: Tensor
+
+    def __init__(
+        self,
+        backbone: str,
+        width: int,
+        stem: Stem,
+        version: int,
+        dimensions: int,
+        queue_size: int,
+        key_momentum: float,
+        temperature: float,
+        symmetric: bool,
+        norm_splits: int,
+    ) -> None:
+        super().__init__()
+        self.key_momentum, self.temperature, self.symmetric = key_momentum, temperature, symmetric
+
+        def head(channels: int) -> nn.Module:
+            hidden = [nn.Linear(channels, channels), nn.ReLU()] if version == 2 else []
+            return nn.Sequential(*hidden, nn.Linear(channels, dimensions))
+
+        self.query = Encoder(
+            backbone, width, stem, partial(SplitBatchNorm, splits=norm_splits), head
+        )
+        self.key = copy.deepcopy(self.query).requires_grad_(False)
+        self.register_buffer("queue", F.normalize(torch.randn(queue_size, dimensions), dim=1))
+        self.register_buffer("queue_end", torch.zeros((), dtype=torch.int64))
+
+    def losses(self, batch: Batch) -> Losses:
+        first, second = batch["images"].unbind(dim=1)
+        pairs = [(first, second), (second, first)] if self.symmetric else [(first, second)]
+        keys = [self._keys(images) for _, images in pairs]
+        terms = [
+            self._contrast(self.query(images), key)
+            for (images, _), key in zip(pairs, keys, strict=True)
+        ]
+        return Losses({"contrast": torch.stack(terms).sum()}, len(first), torch.stack(keys, dim=1))
+
+    def after_update(self, carried: list[Tensor]) -> None:
+        keys, queries = list(self.key.parameters()), list(self.query.parameters())
+        torch._foreach_lerp_(keys, queries, 1 - self.key_momentum)  # type: ignore[arg-type]
+        newest = torch.cat(carried).flatten(0, 1)[-len(self.queue) :]
+        places = self.queue_end + torch.arange(len(newest), device=newest.device)
+        self.queue.index_copy_(0, places % len(self.queue), newest)
+        self.queue_end.add_(len(newest)).remainder_(len(self.queue))
+
+    def after_initial_weights(self, fresh: list[str]) -> None:
+        if any(name.startswith("key.") for name in fresh):
+            self.key.load_state_dict(self.query.state_dict())
+
+    def parts(self) -> dict[str, list[str]]:
+        return self.query.named_parts("query.")
+
+    @torch.no_grad()
+    def _keys(self, images: Tensor) -> Tensor:
+        for key_part, query_part in zip(self.key.modules(), self.query.modules(), strict=True):
+            if key_part.training != query_part.training:  # A frozen norm is frozen in both.
+                key_part.training = query_part.training
+        shuffle = torch.randperm(len(images), device=images.device)
+        keys: Tensor = self.key(images.index_select(0, shuffle))
+        return F.normalize(keys, dim=1).index_select(0, shuffle.argsort())
+
+    def _contrast(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """InfoNCE's sum over the samples, in fp32."""
+        with torch.autocast(queries.device.type, enabled=False):
+            queries = F.normalize(queries, dim=1) / self.temperature
+            positive = (queries * keys).sum(dim=1, keepdim=True)
+            logits = torch.cat([positive, queries @ self.queue.T], dim=1)
+            return (logits.logsumexp(dim=1, keepdim=True) - positive).sum()
