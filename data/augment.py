@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from halfstep.data.canvas import Pixels
+from halfstep.data.canvas import Canvas, Pixels
 from halfstep.data.colour import draw_colour_map
 from halfstep.data.dataset import Split
 from halfstep.data.fitted_images import FittedImages
@@ -44,10 +44,10 @@ class Augmenter:
     images: FittedImages
     settings: Augmentation
 
-    def sample(self, index: int, rng: np.random.Generator) -> Sample:
+    def sample(self, index: int, rng: np.random.Generator, canvas: Canvas) -> Sample:
         """Image `index` on the canvas, alone or in a mosaic. All chance comes from `rng`."""
         settings = self.settings
-        pixels = self.images.canvas.blank()
+        pixels = canvas.blank()
         extent = np.array(pixels.shape[1::-1])
         # A piece: its image, the window it shows in, and which point of it is pinned where.
         if rng.random() < settings.mosaic:
@@ -64,12 +64,12 @@ class Augmenter:
 
         boxes, labels, visible = [], [], []
         for member, window, pinned_point in pieces:
-            image, whole = self._flip_and_scale(member, rng)
+            image, whole = self._flip_and_scale(member, rng, canvas)
             origin = np.floor(pin - pinned_point * image.shape[1::-1]).astype(np.int64)
             _paste(pixels, image, origin, window)
             clipped = (whole + np.tile(origin, 2)).clip(window[[0, 1, 0, 1]], window[[2, 3, 2, 3]])
             boxes.append(clipped.astype(np.float32))
-            labels.append(self.split.objects(member).labels)
+            labels.append(self.split.targets(member).labels)
             visible.append(_area(clipped) > _LEAST_VISIBLE_SHARE * _area(whole))
 
         kept = np.concatenate(visible)
@@ -80,17 +80,19 @@ class Augmenter:
         return Sample(pixels, kept_boxes, kept_labels, colour_map, int((~kept).sum()))
 
     def _flip_and_scale(
-        self, index: int, rng: np.random.Generator
+        self, index: int, rng: np.random.Generator, canvas: Canvas
     ) -> tuple[Pixels, NDArray[np.float32]]:
         image = self.images[index]
         fitted = np.array(image.shape[1::-1])
         factor = (1 + self.settings.scale) ** rng.uniform(-1, 1)
-        width, height = size = np.maximum(1, np.round(fitted * factor)).astype(np.int64)
+        width, height = size = np.maximum(
+            1, np.round(canvas.fit(self.split.sizes[index]) * factor)
+        ).astype(np.int64)
         if (size != fitted).any():
             resized = Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR)
             image = np.asarray(resized)
         scale = self.images.scales[index] * size / fitted
-        boxes = (self.split.objects(index).boxes * np.tile(scale, 2)).astype(np.float32)
+        boxes = (self.split.targets(index).boxes * np.tile(scale, 2)).astype(np.float32)
         if rng.random() < self.settings.flip:
             image = image[:, ::-1]
             boxes[:, [0, 2]] = width - boxes[:, [2, 0]]

@@ -10,22 +10,29 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from halfstep.data.augment import Augmenter
+from halfstep.data.canvas import Canvas
 from halfstep.data.dataset import Split
 from halfstep.data.fitted_images import FittedImages
 from halfstep.data.order import Order
 
 NO_OBJECT = -1
 _FEWEST_BOX_SLOTS = 16
+_STEPS_PER_SCALE = 10
 
 
 @dataclass(frozen=True)
 class TrainingBatches:
     augmenter: Augmenter
     order: Order
+    other_scales: Sequence[Canvas] = ()  # for multi-scale training, the canvases to draw from
 
     def __getitem__(self, step: int) -> dict[str, Tensor]:
         """`images` (N, H, W, 3) uint8, `colour_maps` (N, 3, 4), and padded `boxes` and `labels`."""
-        samples = [self.augmenter.sample(index, rng) for index, rng in self.order.at(step)]
+        canvases = self.other_scales or [self.augmenter.images.canvas]
+        canvas = canvases[
+            self.order.batch_generator(step // _STEPS_PER_SCALE).integers(len(canvases))
+        ]
+        samples = [self.augmenter.sample(index, rng, canvas) for index, rng in self.order.at(step)]
         pixels, boxes, labels, colour_maps, cropped_boxes = zip(*samples, strict=True)
         return {
             "images": torch.from_numpy(np.stack(pixels)),
@@ -72,7 +79,7 @@ class ValidationBatches(InferenceBatches):
 
     def __getitem__(self, number: int) -> dict[str, Tensor]:
         batch = super().__getitem__(number)
-        boxes, labels, _ = zip(*map(self.split.objects, batch["indices"].tolist()), strict=True)
+        boxes, labels, _ = zip(*map(self.split.targets, batch["indices"].tolist()), strict=True)
         truth = _padded(boxes, labels)
         scales, starts = (
             pair.repeat(1, 2)[:, None] for pair in (batch["scales"], batch["frames"][:, :2])

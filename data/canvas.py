@@ -1,7 +1,7 @@
 """The fixed frame that every image of a run is fitted into."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ Resize = Literal["letterbox", "stretch"]
 Pixels = NDArray[np.uint8]  # (H, W, 3), RGB
 
 _PADDING_GREY = 128
+_MOST_RESCALING = 1.4
 _FITTING_PERCENTILE = 90  # A few odd images shrink rather than widen the canvas for all.
 
 
@@ -32,6 +33,16 @@ class Canvas:
         )
         width, height = (stride * math.ceil(max(1, round(longest * s)) / stride) for s in shares)
         return cls(width, height, resize)
+
+    def at_size(self, longest: int, stride: int) -> "Canvas":
+        shape = np.array([[self.width, self.height]])
+        return replace(self.for_images(shape, longest, stride, "letterbox"), resize=self.resize)
+
+    def other_scales(self, stride: int) -> list["Canvas"]:
+        """From about 0.7 to 1.4 times this size, which is darknet's 320 to 608 around 416."""
+        steps = max(self.width, self.height) / stride
+        sizes = range(math.ceil(steps / _MOST_RESCALING), round(steps * _MOST_RESCALING + 0.5) + 1)
+        return [self.at_size(stride * size, stride) for size in sizes]
 
     def fit(self, sizes: NDArray[np.int64]) -> NDArray[np.int64]:
         """(..., 2) widths and heights of images → their sizes on this canvas."""

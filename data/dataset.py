@@ -1,6 +1,7 @@
 """A detection dataset as every reader delivers it."""
 
 import hashlib
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,15 +11,21 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from halfstep.data.image_files import Size, checksum, read_image
+from halfstep.data.image_files import Size, read_image
+
+# An object's kind. A difficult one is trained on and a crowd is not; scoring ignores both.
+NORMAL, DIFFICULT, CROWD = range(3)
 
 
 class Objects(NamedTuple):
-    """The K objects of one image."""
+    """The K objects of one image, or of many."""
 
     boxes: NDArray[np.float32]  # (K, 4): x0, y0, x1, y1 in pixels
     labels: NDArray[np.int64]  # (K,): places in the dataset's classes
-    difficult: NDArray[np.bool_]  # (K,): trained on, but ignored in scoring
+    kinds: NDArray[np.uint8]  # (K,)
+
+    def select(self, rows: slice | NDArray[np.bool_] | NDArray[np.int64]) -> "Objects":
+        return Objects(self.boxes[rows], self.labels[rows], self.kinds[rows])
 
 
 class ImageSource(Protocol):
@@ -31,18 +38,26 @@ class ImageSource(Protocol):
         """None for an image that is no file."""
 
 
+@dataclass(frozen=True)
 class ImageFiles:
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self._paths = np.array([str(path) for path in paths])
+    paths: NDArray[np.bytes_]  # as the system encodes them
+    checksums: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, paths: Sequence[str], checksums: Sequence[int]) -> Self:
+        return cls(
+            np.array([os.fsencode(path) for path in paths], np.bytes_),
+            np.array(checksums, np.int64),
+        )
 
     def read(self, index: int, at_least: Size) -> Image.Image:
         return read_image(self.path(index), at_least)
 
     def checksum(self, index: int) -> int:
-        return checksum(self.path(index))
+        return int(self.checksums[index])
 
     def path(self, index: int) -> Path:
-        return Path(self._paths[index])
+        return Path(os.fsdecode(self.paths[index]))
 
 
 @dataclass(frozen=True)
@@ -64,18 +79,28 @@ class Split:
         return len(self.sizes)
 
     def objects(self, index: int) -> Objects:
-        rows = slice(self.offsets[index], self.offsets[index + 1])
-        boxes, labels, difficult = self.all_objects
-        return Objects(boxes[rows], labels[rows], difficult[rows])
+        return self.all_objects.select(slice(self.offsets[index], self.offsets[index + 1]))
+
+    def targets(self, index: int) -> Objects:
+        """The objects to learn from."""
+        objects = self.objects(index)
+        return objects.select(objects.kinds != CROWD)
 
 
 @dataclass(frozen=True)
 class DetectionDataset:
     description: str
     classes: list[str]
-    train: Split
-    val: Split
+    splits: dict[str, Split]  # some of train, val and test
     notes: list[str] = field(default_factory=list)  # what the reader chose or left out
+
+    @property
+    def train(self) -> Split:
+        return self.splits["train"]
+
+    @property
+    def val(self) -> Split:
+        return self.splits["val"]
 
     def fingerprint(self) -> str:
         """Changes with the images, their order and their objects, but not with their location."""

@@ -89,7 +89,7 @@ class AugmentedViews:
 class CentreViews:
     """The chosen images of each store in turn, in batches that never mix two stores."""
 
-    sources: Sequence[tuple[StoredImages, range]]
+    sources: Sequence[tuple[StoredImages, Sequence[int]]]
     batch_size: int
     image_size: int
     share: float
@@ -117,7 +117,7 @@ class CentreViews:
 
     def _locate(self, number: int) -> tuple[int, NDArray[np.int64]]:
         for source, (_, chosen) in enumerate(self.sources):
-            if indices := chosen[number * self.batch_size :][: self.batch_size]:
+            if indices := chosen[number * self.batch_size : (number + 1) * self.batch_size]:
                 return source, np.array(indices)
             number -= math.ceil(len(chosen) / self.batch_size)
         raise IndexError(number)

@@ -1,22 +1,28 @@
-"""Finding and decoding image files: upright, 8-bit RGB, whatever they were saved as."""
+"""Checking and decoding image files: upright, 8-bit RGB, whatever they were saved as."""
 
 import os
+import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from halfstep.errors import InputError, first_line
+from halfstep.text_files import StrPath
 
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}
 )
-_QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that swap width and height
+QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that swap width and height
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
+_END_MARKS = {"JPEG": b"\xff\xd9", "PNG": b"IEND"}
 _CHECKSUM_BYTES = 16_384
+
+# Pillow still refuses twice the size that it warns of, which is our limit too.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 class Size(NamedTuple):
@@ -24,68 +30,65 @@ class Size(NamedTuple):
     height: int
 
 
-def walk_files(root: Path) -> Iterator[Path]:
-    """Every file below `root` in a fixed order, through links, less hidden and zip litter."""
-    visited = {root.resolve()}
-    for folder, subfolders, names in os.walk(root, followlinks=True):
-        kept = []
-        for name in sorted(subfolders):
-            target = Path(folder, name).resolve()
-            if not name.startswith(".") and name != "__MACOSX" and target not in visited:
-                visited.add(target)
-                kept.append(name)
-        subfolders[:] = kept
-        yield from (Path(folder, name) for name in sorted(names) if not name.startswith("."))
+class Probe(NamedTuple):
+    size: Size  # upright
+    orientation: int  # EXIF's; 1 is upright as stored
+    checksum: int  # of the file's length and its two ends, which tells an edit from a move
 
 
-def is_image(path: Path) -> bool:
-    return path.suffix.lower() in IMAGE_SUFFIXES
-
-
-def read_size(path: Path) -> Size:
-    """The upright size, without decoding the pixels where the format allows."""
-    with _opened(path) as image:
-        if image.format == "TIFF":  # Pillow versions differ on when they turn a TIFF.
-            return Size(*ImageOps.exif_transpose(image).size)
-        return Size(*image.size[:: -1 if _is_turned(image) else 1])
-
-
-def read_image(path: Path, at_least: Size | None = None) -> Image.Image:
-    """Decode a file. With `at_least`, a large JPEG may come back smaller, which is much faster."""
-    with _opened(path) as image:
-        if at_least is not None:
-            width, height = at_least
-            image.draft(None, (height, width) if _is_turned(image) else (width, height))
-        return _to_rgb(ImageOps.exif_transpose(image))
-
-
-def checksum(path: Path) -> int:
-    """Tells an edited image from a moved one, by its length and its two ends."""
-    with path.open("rb") as file:
+def probe(path: StrPath, *, decode: bool = False) -> Probe:
+    """Decodes the pixels only if asked to, or if the file does not end as a whole one does."""
+    with _opened(path) as (file, image):
+        orientation = _orientation(image)
+        file.seek(0)
         start = file.read(_CHECKSUM_BYTES)
         length = file.seek(0, os.SEEK_END)
         file.seek(max(0, length - _CHECKSUM_BYTES))
-        return zlib.crc32(start + file.read() + str(length).encode())
+        end = file.read()
+        size = Size(*image.size[:: -1 if orientation in QUARTER_TURNS else 1])
+        mark = _END_MARKS.get(image.format or "")
+        # Pillow's versions differ on when they turn a TIFF, so that is asked of the pixels.
+        must_decode = decode or image.format == "TIFF" or (mark and mark not in end[-64:])
+    if must_decode:
+        size = Size(*read_image(path).size)
+    return Probe(size, orientation, zlib.crc32(start + end + str(length).encode()))
+
+
+def read_image(path: StrPath, at_least: Size | None = None) -> Image.Image:
+    """Decode a file. With `at_least`, a large JPEG may come back smaller, which is much faster."""
+    with _opened(path) as (_, image):
+        if at_least is not None:
+            image.draft(None, at_least[::-1] if _orientation(image) in QUARTER_TURNS else at_least)  # type: ignore[arg-type]
+        return upright_rgb(image)
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: StrPath) -> Iterator[tuple[BinaryIO, Image.Image]]:
     try:
-        with Image.open(path) as image:
-            yield image
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        with open(path, "rb") as file, Image.open(file, formats=_FORMATS) as image:  # noqa: PTH123
+            yield file, image
+    except Image.DecompressionBombError:
+        raise InputError(f"{path}: is over the limit of 178 million pixels. Shrink it.") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        cause = (
+            "not a known format"
+            if isinstance(error, Image.UnidentifiedImageError)
+            else first_line(error)
+        )
         raise InputError(
-            f"{path}: cannot be read as an image ({first_line(error)}). Replace or remove it."
+            f"{path}: cannot be read as an image ({cause}). Replace or remove it."
         ) from None
 
 
-def _is_turned(image: Image.Image) -> bool:
-    if image.format == "PNG" and "exif" not in image.info:
-        return False  # Asking a PNG for EXIF data that it lacks decodes all of it.
-    return image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+def _orientation(image: Image.Image) -> int:
+    if "exif" not in image.info and "xmp" not in image.info:
+        return 1  # Asking is slow, and makes a PNG decode itself.
+    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    return int(orientation) if orientation in range(1, 9) else 1  # type: ignore[arg-type]
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def upright_rgb(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey to white.
         image = Image.fromarray((np.asarray(image).clip(0, 65_535) >> 8).astype(np.uint8))
     if image.has_transparency_data:

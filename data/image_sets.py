@@ -26,9 +26,16 @@ class ImageSplit:
 class ImageDataset:
     description: str
     classes: list[str]  # empty for unlabelled images
-    train: ImageSplit
-    val: ImageSplit
+    splits: dict[str, ImageSplit]  # some of train, val and test
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def train(self) -> ImageSplit:
+        return self.splits["train"]
+
+    @property
+    def val(self) -> ImageSplit:
+        return self.splits["val"]
 
     def fingerprint(self) -> str:
         """Changes with the images, their order and their labels, but not with their location."""

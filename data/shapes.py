@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageDraw
 
-from halfstep.data.dataset import DetectionDataset, Objects, Split
+from halfstep.data.dataset import NORMAL, DetectionDataset, Objects, Split
 from halfstep.data.image_files import Size
 
 CLASSES = ["circle", "square", "triangle"]
@@ -18,12 +18,12 @@ _PLACEMENT_TRIES = 4
 
 def generate_shapes(train_images: int, val_images: int) -> DetectionDataset:
     """The same images whatever the run's seed, so that runs can be compared."""
-    splits = []
-    for stream, count in enumerate((train_images, val_images)):
+    splits = {}
+    for stream, (name, count) in enumerate({"train": train_images, "val": val_images}.items()):
         scenes = _Scenes(stream)
         objects = [scenes.objects(index) for index in range(count)]
-        splits.append(Split.gather(scenes, [_SIZE] * count, objects))
-    return DetectionDataset("generated shapes", CLASSES, splits[0], splits[1])
+        splits[name] = Split.gather(scenes, [_SIZE] * count, objects)
+    return DetectionDataset("generated shapes", CLASSES, splits)
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class _Scenes:
             if not touches.all(axis=1).any():
                 boxes = np.vstack([boxes, [*start, *(start + extent)]], dtype=np.float32)
         labels = rng.integers(len(CLASSES), size=len(boxes))
-        return Objects(boxes, labels, np.zeros(len(boxes), np.bool_))
+        return Objects(boxes, labels, np.full(len(boxes), NORMAL, np.uint8))
 
     def read(self, index: int, at_least: Size) -> Image.Image:
         rng = np.random.default_rng([self.stream, index, 1])

@@ -11,9 +11,8 @@ _NOISE = 12
 
 
 def generate_textures(train_images: int, val_images: int) -> ImageDataset:
-    return ImageDataset(
-        "generated textures", CLASSES, _split(0, train_images), _split(1, val_images)
-    )
+    splits = {"train": _split(0, train_images), "val": _split(1, val_images)}
+    return ImageDataset("generated textures", CLASSES, splits)
 
 
 def _split(stream: int, count: int) -> ImageSplit:

@@ -3,13 +3,11 @@
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass
-
-import torch
+from itertools import takewhile
 
 from halfstep.engine.checkpoints import Checkpoints
 from halfstep.engine.contract import Batch, Evaluation, Evaluator
-from halfstep.engine.device import micro_batches
-from halfstep.engine.gradients import seed_draws
+from halfstep.engine.evaluation import gather_findings
 from halfstep.engine.progress import Plan, Progress
 from halfstep.engine.reporter import Reporter
 from halfstep.engine.signals import StopRequest
@@ -71,17 +69,18 @@ class Loop:
     def _evaluate(self) -> Evaluation | None:
         """Score the averaged weights where there are any. None if a stop request cuts it short."""
         updater = self.updater
-        model = (updater.ema.model if updater.ema else updater.model).eval()
-        findings = []
-        with torch.no_grad(), closing(self.validation_batches()) as batches:
-            for number, batch in enumerate(batches):
-                if self.stop.signal:
-                    return None
-                seed_draws(updater.device, updater.seed, number)  # A loss may sample.
-                parts = micro_batches(batch, updater.accumulation.steps, updater.device)
-                with updater.precision.autocast():
-                    findings += [self.evaluator.add(model, part) for part in parts.values()]
-        return self.evaluator.result(findings)
+        model = updater.ema.model if updater.ema else updater.model
+        with closing(self.validation_batches()) as batches:
+            numbered = takewhile(lambda _: not self.stop.signal, enumerate(batches))
+            findings = gather_findings(
+                model,
+                self.evaluator,
+                numbered,
+                updater.precision,
+                updater.seed,
+                updater.accumulation.steps,
+            )
+        return None if self.stop.signal else self.evaluator.result(findings)
 
     def _explain_skips(self, outcome: Outcome) -> str:
         wider = ", or use precision=bf16 or fp32" if self.updater.loss_scale else ""

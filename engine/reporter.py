@@ -41,6 +41,7 @@ class Reporter:
         self._first_step = progress.step
         self._images, self._training_seconds = 0, 0.0
         self._at_last_row = (0, 0.0)
+        self._stuck: list[str] = []
         self._started = self._last_event = time.monotonic()
         self._last_line = self._last_redraw = -math.inf
         self._bar = bars.Progress(
@@ -94,17 +95,18 @@ class Reporter:
         row = {f"val/{metric}": value for metric, value in evaluation.metrics.items()}
         for name, scores in evaluation.per_class.items():
             row |= {f"val_{metric}/{name}": value for metric, value in scores.items()}
-        headline = f"{self._position()}  {format_metrics(evaluation.metrics)}"
         if evaluation.loss is not None:
             row["val/loss"] = evaluation.loss
-            headline += f"  validation loss {evaluation.loss:.3f}"
         self._metrics_log.write(step, row)
-        log.info("\n".join([headline, *_class_table(evaluation.per_class)]))
-        if stuck := self._stuck_classes(evaluation):
+        log.info(f"{self._position()}  {describe_evaluation(evaluation)}")
+        if (stuck := self._stuck_classes(evaluation)) and (
+            stuck != self._stuck or step == self._plan.total_steps
+        ):
             log.warning(
                 f"Stuck at zero: {', '.join(stuck)}. Check those labels and that training has "
                 "enough of them; small objects need a larger image_size, and rare ones more epochs."
             )
+        self._stuck = stuck
         self._last_event = time.monotonic()
 
     def _write_row(self, batch: Batch, outcome: Outcome, lr: float) -> None:
@@ -152,6 +154,13 @@ class Reporter:
         is_early = self._progress.step < self._plan.total_steps / 4
         others_learn = not is_early and any(score > _LEARNING_SCORE for score in now.values())
         return [name for name in at_zero if others_learn and before.get(name, 1) < _ZERO_SCORE]
+
+
+def describe_evaluation(evaluation: Evaluation) -> str:
+    loss = "" if evaluation.loss is None else f"  validation loss {evaluation.loss:.3f}"
+    return "\n".join(
+        [format_metrics(evaluation.metrics) + loss, *_class_table(evaluation.per_class)]
+    )
 
 
 def format_metrics(metrics: dict[str, float]) -> str:

@@ -46,6 +46,15 @@ def make_output_folder(chosen: str | None, name: str) -> Path:
     return folder
 
 
+def make_report_folder(chosen: str | None, name: str) -> Path:
+    """For a command whose `summary.json` must not replace a run's."""
+    if chosen and (Path(chosen).expanduser() / "config.yaml").exists():
+        raise InputError(
+            f"run_dir={chosen}: holds a run, whose summary.json would be lost. Choose another."
+        )
+    return make_output_folder(chosen, name)
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path

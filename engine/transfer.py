@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from halfstep.class_names import match_names
 from halfstep.engine.contract import Model
 from halfstep.engine.freezing import select
 from halfstep.engine.weight_sources import Weights
@@ -51,7 +52,7 @@ def load_initial_weights(
     offered = {model.current_name(name): each for name, each in _learned(weights.tensors).items()}
     wanted = select(model, part, "weights_part") & own.keys() if part else own.keys()
     sources = _match_names({name: own[name] for name in wanted}, offered)
-    their_classes = weights.checkpoint["data"]["classes"] if weights.checkpoint else classes
+    their_classes = _in_our_spelling(weights, classes)
     own_rows, their_rows = model.class_rows(classes), model.class_rows(their_classes)
 
     transfer = Transfer(shared_classes=[name for name in classes if name in their_classes])
@@ -84,6 +85,16 @@ def load_initial_weights(
         )
     model.after_initial_weights(transfer.fresh)
     return transfer
+
+
+def _in_our_spelling(weights: Weights, classes: Sequence[str]) -> Sequence[str]:
+    """The file's classes. Where it names none, and has as many as we do, they are taken as ours."""
+    if weights.classes is None or (not weights.is_named and len(weights.classes) == len(classes)):
+        return classes
+    matches = match_names(weights.classes, classes) if weights.is_named else {}
+    return [
+        classes[matches[at]] if at in matches else f"\0{at}" for at in range(len(weights.classes))
+    ]
 
 
 def _learned(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -1,11 +1,13 @@
 """Reading whatever `weights=` names."""
 
+import json
 import logging
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from halfstep.engine.checkpoint_file import (
@@ -21,6 +23,7 @@ from halfstep.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
 
+METADATA_KEY = "halfstep"  # In a safetensors export: its run's config and data, as JSON.
 _HUB_PREFIX = "hf:"
 _HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 # Where other tools' checkpoints keep their weights; averaged ones first.
@@ -33,7 +36,10 @@ _STATE_DICT_KEYS = (
 class Weights(NamedTuple):
     origin: str
     tensors: dict[str, Tensor]
+    classes: list[str] | None = None  # of its heads, where the file tells
+    settings: Mapping[str, Any] = MappingProxyType({})  # the `model` keys that it was trained with
     checkpoint: Checkpoint | None = None  # where halfstep wrote the file
+    is_named: bool = True  # False where `classes` are only numbers
 
 
 def read_weights(source: str) -> Weights:
@@ -65,7 +71,29 @@ def _read_run(run: RunFolder) -> Weights:
 def _from_checkpoint(path: Path, checkpoint: Checkpoint) -> Weights:
     kind = "ema" if "ema" in checkpoint else "model"
     origin = f"{path} (step {checkpoint['step']:,}{', EMA' * (kind == 'ema')})"
-    return Weights(origin, checkpoint[kind], checkpoint)
+    return _described(origin, checkpoint[kind], checkpoint)
+
+
+def _described(origin: str, tensors: dict[str, Tensor], checkpoint: Checkpoint) -> Weights:
+    try:
+        return Weights(
+            origin,
+            tensors,
+            list(checkpoint["data"]["classes"]),
+            dict(checkpoint["config"]["model"]),
+            checkpoint,
+        )
+    except (KeyError, TypeError, ValueError):
+        raise InputError(
+            f"{origin}: does not say which model and classes it holds. Use the original file."
+        ) from None
+
+
+def _read_safetensors(path: Path) -> Weights:
+    with safe_open(path, "pt") as file:
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        ours = (file.metadata() or {}).get(METADATA_KEY)
+    return _described(str(path), tensors, json.loads(ours)) if ours else Weights(str(path), tensors)
 
 
 def _read_file(path: Path) -> Weights:
@@ -73,8 +101,8 @@ def _read_file(path: Path) -> Weights:
         with path.open("rb") as file:
             start = file.read(64)
         if start[8:9] == b"{":  # A safetensors file starts with its JSON header's length.
-            return Weights(str(path), load_file(path))
-    except (OSError, SafetensorError) as error:
+            return _read_safetensors(path)
+    except (OSError, SafetensorError, ValueError) as error:
         raise InputError(f"{path}: cannot be read ({first_line(error)}). Get it again.") from None
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path}: is a Git LFS pointer, not the weights. Run: git lfs pull")

@@ -3,24 +3,25 @@
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any, NamedTuple
 
 from halfstep import __version__
 from halfstep.config.arguments import parse_arguments
 from halfstep.config.help import describe_command
-from halfstep.config.predict import PredictConfig, read_predict_config
 from halfstep.config.request import read_request
 from halfstep.config.schema import TrainConfig
 from halfstep.config.section import Section
+from halfstep.config.tools import (
+    CheckConfig,
+    EvalConfig,
+    ExportConfig,
+    PredictConfig,
+    read_check_config,
+    read_tool_config,
+)
 from halfstep.errors import InputError, RunError, did_you_mean
 from halfstep.terminal import console, messages_on_console, show_error
-
-_USAGE = """\
-Usage: halfstep COMMAND [key=value ...]
-
-  train     Train a model, or resume a run
-  predict   Run a trained model on images
-
-`halfstep COMMAND --help` lists a command's keys."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -38,35 +39,55 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _dispatch(arguments: Sequence[str]) -> int:
     name, *rest = arguments or ["--help"]
     if name in ("-h", "--help", "--version"):
-        console.print(f"halfstep {__version__}" if name == "--version" else _USAGE)
+        console.print(f"halfstep {__version__}" if name == "--version" else _usage())
         return 0
     if name not in _COMMANDS:
-        raise InputError(f"'{name}' is not a command.{did_you_mean(name, _COMMANDS)}\n\n{_USAGE}")
-    command, schema = _COMMANDS[name]
+        raise InputError(f"'{name}' is not a command.{did_you_mean(name, _COMMANDS)}\n\n{_usage()}")
+    command = _COMMANDS[name]
     if {"-h", "--help"} & set(rest):
-        console.print(describe_command(name, schema))
+        console.print(describe_command(name, command.schema))
         return 0
-    return command(parse_arguments(rest))
+    # The arguments are checked before the command imports torch, so a typo is answered at once.
+    checked = command.read(rest)
+    module = import_module(f"halfstep.commands.{command.function}")
+    return int(getattr(module, command.function)(*checked))
 
 
-# Each command checks its arguments before importing torch, so that a typo is answered at once.
+class _Command(NamedTuple):
+    function: str  # also the name of its module
+    purpose: str
+    schema: type[Section]
+    read: Callable[[Sequence[str]], tuple[Any, ...]]
 
 
-def _train(typed: dict[str, str]) -> int:
-    request = read_request(typed)
-    from halfstep.commands.train import train
-
-    return train(request)
-
-
-def _predict(typed: dict[str, str]) -> int:
-    config = read_predict_config(typed)
-    from halfstep.commands.predict import predict
-
-    return predict(config)
+def _using_a_model(function: str, purpose: str, schema: type[Section]) -> _Command:
+    return _Command(
+        function, purpose, schema, lambda typed: read_tool_config(parse_arguments(typed), schema)
+    )
 
 
-_COMMANDS: dict[str, tuple[Callable[[dict[str, str]], int], type[Section]]] = {
-    "train": (_train, TrainConfig),
-    "predict": (_predict, PredictConfig),
+_COMMANDS = {
+    "train": _Command(
+        "train",
+        "Train a model, or resume a run",
+        TrainConfig,
+        lambda typed: (read_request(parse_arguments(typed)),),
+    ),
+    "check": _Command(
+        "check",
+        "Count, check and draw a dataset",
+        CheckConfig,
+        lambda typed: (read_check_config(parse_arguments(typed)),),
+    ),
+    "eval": _using_a_model("evaluate", "Score a model on a dataset", EvalConfig),
+    "predict": _using_a_model("predict", "Run a model on images", PredictConfig),
+    "export": _using_a_model(
+        "export", "Write a model as ONNX, darknet or safetensors", ExportConfig
+    ),
 }
+
+
+def _usage() -> str:
+    lines = [f"  {name:<10}{command.purpose}" for name, command in _COMMANDS.items()]
+    closing = "`halfstep COMMAND --help` lists a command's keys."
+    return "\n".join(["Usage: halfstep COMMAND [key=value ...]", "", *lines, "", closing])

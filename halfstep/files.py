@@ -9,9 +9,9 @@ PARTIAL_SUFFIX = ".partial"
 
 
 @contextmanager
-def replacing(target: Path) -> Iterator[Path]:
+def replacing(target: Path, suffix: str = PARTIAL_SUFFIX) -> Iterator[Path]:
     """Yield a path beside `target` to write; on success it is synced and takes `target`'s place."""
-    partial = target.with_name(target.name + PARTIAL_SUFFIX)
+    partial = target.with_name(target.name + suffix)
     try:
         yield partial
         with partial.open("r+b") as file:
@@ -25,6 +25,10 @@ def replacing(target: Path) -> Iterator[Path]:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "halfstep"
 
 
 def write_text(target: Path, text: str) -> None:

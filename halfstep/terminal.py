@@ -5,9 +5,10 @@ import logging
 import re
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from rich.cells import cell_len
 from rich.console import Console
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -22,6 +23,18 @@ def printable(text: str) -> str:
 def argument(key: str, value: object) -> str:
     """`key=value`, quoted so that a shell passes it on unchanged."""
     return f"{key}={shlex.quote(str(value))}"
+
+
+def table(rows: Sequence[Sequence[str]], left_aligned: int = 1) -> str:
+    """The first columns are aligned left, and the others, for numbers, right."""
+    cells = [[printable(cell).replace("\n", " ") for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+
+    def padded(place: int, cell: str) -> str:
+        space = " " * (widths[place] - cell_len(cell))
+        return cell + space if place < left_aligned else space + cell
+
+    return "\n".join("  ".join(padded(*each) for each in enumerate(row)).rstrip() for row in cells)
 
 
 def show_error(message: str) -> None:

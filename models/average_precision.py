@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from faster_coco_eval import COCO, COCOeval_faster
 
-from halfstep.data.dataset import Split
+from halfstep.data.dataset import CROWD, DIFFICULT, Split
 from halfstep.engine.contract import Batch, Evaluation, Model
+from halfstep.models.boxes import iou
 from halfstep.models.detector import Detections, Detector
 
 _MIN_SCORE = 0.001
@@ -49,10 +51,16 @@ def average_precision(
     """AP over IoU 0.5 to 0.95, and at 0.5. A class with no truth has no score, and no say."""
     truths, guesses = [], []
     for image in range(len(split)):
-        boxes, labels, difficult = (column.tolist() for column in split.objects(image))
-        for box, label, is_difficult in zip(boxes, labels, difficult, strict=True):
-            truth = _annotation(image, box, label)
-            truths.append(truth | {"area": _IGNORED_AREA} if is_difficult else truth)
+        for box, label, kind in zip(*(each.tolist() for each in split.objects(image)), strict=True):
+            truth = _annotation(image, box, label) | {"iscrowd": int(kind == CROWD)}
+            if kind == DIFFICULT:
+                # VOC ignores every detection of it, where COCO's scorer would ignore only one.
+                hits = (found[image].labels == label) & (
+                    iou(found[image].boxes, torch.tensor(box)) >= 0.5
+                )
+                truths += [truth | {"area": _IGNORED_AREA}] * int(hits.sum())
+            else:
+                truths.append(truth)
         for box, score, label in zip(*(column.tolist() for column in found[image]), strict=True):
             guesses.append(_annotation(image, box, label) | {"score": score})
 

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,13 +33,16 @@ class DataProfile(NamedTuple):
 class Detector(Model):
     """`forward` takes (N, 3, H, W) RGB in 0..1, and gives outputs that only the detector reads."""
 
-    stride: ClassVar[int] = 1  # The canvas's sides must be multiples of this.
-
     def __init__(self, classes: Sequence[str], nms_iou: float, max_detections: int) -> None:
         super().__init__()
         self.classes = list(classes)
         self.nms_iou = nms_iou
         self.max_detections = max_detections
+
+    @classmethod
+    def stride_for(cls, settings: Mapping[str, Any]) -> int:
+        """The canvas's sides must be multiples of this."""
+        return 1
 
     @classmethod
     @abstractmethod

@@ -58,3 +58,11 @@ def standard_sets(monkeypatch):
         pixels = np.random.default_rng(0).integers(0, 255, (6, *shape), dtype=np.uint8)
         dataset = SimpleNamespace(data=pixels, targets=[0, 1] * 3, classes=["a", "b"])
         monkeypatch.setattr(f"torchvision.datasets.{name}", lambda *_, found=dataset, **__: found)
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(
+        "halfstep.data.readers.index_cache.cache_folder",
+        lambda: tmp_path_factory.getbasetemp() / "cache",
+    )

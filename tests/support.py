@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -146,3 +147,26 @@ def write_images(root, counts):
             pixels = rng.integers(0, 255, (*rng.integers(20, 40, 2), 3), dtype=np.uint8)
             Image.fromarray(pixels).save(Path(root, folder, f"{number}.png"))
     return Path(root)
+
+
+def mutate(content, draw):
+    """Cut, drop, repeat or overwrite a few bytes, or swap a number for an awkward value."""
+    at, span = draw.randrange(len(content) + 1), draw.randint(1, 12)
+    awkward = [
+        b"0",
+        b"-1",
+        b"1e99",
+        b"99999999",
+        b"nan",
+        b"null",
+        b"[]",
+        b"{}",
+        b'"x"',
+        b"0.5",
+        b"",
+    ]
+    if draw.random() < 0.5 and (numbers := list(re.finditer(rb"[\d.]+", content))):
+        number = draw.choice(numbers)
+        return content[: number.start()] + draw.choice(awkward) + content[number.end() :]
+    middle = draw.choice([b"", 2 * content[at : at + span], draw.randbytes(span), None])
+    return content[:at] if middle is None else content[:at] + middle + content[at + span :]

@@ -1,16 +1,19 @@
 """Putting a detector and its data together from a config."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from halfstep.commands.workload import Workload, describe_storage, existing_folder, own_settings
-from halfstep.config.automatic import resolve_image_size, resolve_recipe, with_defaults
+from halfstep.commands.darknet_files import network_of
+from halfstep.commands.reading import read_detection_data
+from halfstep.commands.workload import Workload, describe_storage, own_settings
+from halfstep.config.automatic import model_defaults, resolve_recipe, with_defaults
 from halfstep.config.datasets import DetectionData
 from halfstep.config.models import (
+    DarknetSettings,
     DetectorOnBackbone,
     FasterRcnnSettings,
     ModelBase,
@@ -23,11 +26,9 @@ from halfstep.config.section import chosen
 from halfstep.data.augment import Augmentation, Augmenter
 from halfstep.data.batches import TrainingBatches, ValidationBatches
 from halfstep.data.canvas import Canvas
-from halfstep.data.dataset import DetectionDataset, Split
+from halfstep.data.dataset import CROWD, DetectionDataset, Split
 from halfstep.data.fitted_images import FittedImages
 from halfstep.data.order import Order
-from halfstep.data.shapes import generate_shapes
-from halfstep.data.voc import read_voc
 from halfstep.engine.checkpoint_file import Checkpoint
 from halfstep.errors import InputError
 from halfstep.models.average_precision import DetectionEvaluator
@@ -35,9 +36,11 @@ from halfstep.models.detector import DataProfile, Detector
 from halfstep.models.faster_rcnn import FasterRcnn
 from halfstep.models.ssd import Ssd
 from halfstep.models.yolo import Yolo
+from halfstep.models.yolo.cfg import parse_cfg
 
 _DETECTORS: dict[type[ModelBase], type[Detector]] = {
     YoloSettings: Yolo,
+    DarknetSettings: Yolo,
     SsdSettings: Ssd,
     FasterRcnnSettings: FasterRcnn,
 }
@@ -48,37 +51,55 @@ def build_detector(settings: ModelSettings, classes: Sequence[str]) -> Detector:
     return _DETECTORS[type(settings)](classes=classes, **own_settings(settings))
 
 
+def stride_of(settings: ModelSettings, image_size: int) -> int:
+    """Also checks that `image_size` is a multiple of it."""
+    stride = _DETECTORS[type(settings)].stride_for(settings.model_dump())
+    if image_size % stride:
+        below = image_size // stride * stride
+        nearest = " or ".join(str(size) for size in (below, below + stride) if size)
+        raise InputError(
+            f"image_size={image_size}: {settings.name} needs a multiple of {stride}, such as {nearest}."
+        )
+    return stride
+
+
+def check_canvas(settings: ModelSettings, canvas: Canvas) -> Canvas:
+    if isinstance(settings, DarknetSettings):
+        parse_cfg(
+            chosen(settings.cfg_text), settings.cfg or "model.cfg", (canvas.width, canvas.height)
+        )
+    return canvas
+
+
 def prepare_detection(
-    config: TrainConfig, resumed: Checkpoint | None, donor: Checkpoint | None
+    config: TrainConfig, resumed: Checkpoint | None, inherited: Mapping[str, Any]
 ) -> Workload:
     """Read the data, resolve what depends on it in `config`, and build the model.
 
-    `donor` is the run that supplies all the initial weights, if one does.
+    `inherited` holds the settings that the initial weights' heads were trained with, if any.
     """
     data, family = config.data, _DETECTORS[type(config.model)]
     assert isinstance(data, DetectionData)
-    image_size = resolve_image_size(config)
-    if image_size % family.stride:
-        below = image_size // family.stride * family.stride
-        nearest = " or ".join(str(size) for size in (below, below + family.stride) if size)
-        raise InputError(
-            f"image_size={image_size}: {config.model.name} needs a multiple of {family.stride}, "
-            f"such as {nearest}."
-        )
-    dataset = _read_dataset(data)
+    canvas = Canvas(**resumed["data"]["canvas"]) if resumed else None
+    if isinstance(config.model, DarknetSettings) and not config.image_size:
+        canvas = Canvas(*network_of(config.model).input_size, data.resize)
+        config.image_size = max(canvas.width, canvas.height)
+    image_size = config.image_size = config.image_size or model_defaults(config).image_size
+    stride = stride_of(config.model, 0 if canvas else image_size)
+    dataset = read_detection_data(data, to_train=True)
     resolve_recipe(config, len(dataset.train))
-    if resumed:
-        canvas = Canvas(**resumed["data"]["canvas"])
-    else:
-        canvas = Canvas.for_images(dataset.train.sizes, image_size, family.stride, data.resize)
+    canvas = canvas or Canvas.for_images(dataset.train.sizes, image_size, stride, data.resize)
+    other_scales = (
+        canvas.other_scales(stride) if getattr(config.model, "multi_scale", False) else []
+    )
+    for each in (canvas, *other_scales):
+        check_canvas(config.model, each)
     train, val = (FittedImages(s.images, s.sizes, canvas) for s in (dataset.train, dataset.val))
     storage = describe_storage(data, train.total_bytes + val.total_bytes)
     if data.cache:
         train.keep_in_memory()
         val.keep_in_memory()
 
-    is_same_model = donor and donor["config"]["model"]["name"] == config.model.name
-    inherited = donor["config"]["model"] if donor and is_same_model else {}
     if not resumed:
         profile = DataProfile(image_size, _box_sizes(dataset.train, train), inherited)
         config.model = with_defaults(
@@ -91,7 +112,7 @@ def prepare_detection(
     return Workload(
         model=model,
         order=order,
-        training=TrainingBatches(augmenter, order),
+        training=TrainingBatches(augmenter, order, other_scales),
         validation=ValidationBatches(val, order.batch_size, dataset.val),
         evaluator=DetectionEvaluator(dataset.val, dataset.classes, model.max_detections),
         facts={
@@ -110,18 +131,6 @@ def prepare_detection(
     )
 
 
-def _read_dataset(data: DetectionData) -> DetectionDataset:
-    folders: dict[str, Path] = {}
-    for key in ("root", "annotations", "images"):
-        if text := getattr(data, key):
-            folders[key] = existing_folder(f"data.{key}", text)
-            setattr(data, key, str(folders[key]))
-    if data.is_generated:
-        return generate_shapes(data.generated.train_images, data.generated.val_images)
-    labels = folders.get("annotations") or folders["root"]
-    return read_voc(labels, data.val_fraction, folders.get("images") or folders.get("root"))
-
-
 def _hints(config: TrainConfig, dataset: DetectionDataset) -> list[str]:
     is_small = not config.data.is_generated and len(dataset.train) < _FEW_IMAGES
     if not is_small or config.weights or not isinstance(config.model, DetectorOnBackbone):
@@ -136,7 +145,9 @@ def _hints(config: TrainConfig, dataset: DetectionDataset) -> list[str]:
 def _box_sizes(split: Split, images: FittedImages) -> torch.Tensor:
     boxes = split.all_objects.boxes
     scales = np.repeat(images.scales, np.diff(split.offsets), axis=0)
-    return torch.from_numpy((boxes[:, 2:] - boxes[:, :2]) * scales)
+    sizes = (boxes[:, 2:] - boxes[:, :2]) * scales
+    is_learned = split.all_objects.kinds != CROWD
+    return torch.from_numpy(sizes[is_learned] if is_learned.any() else sizes)
 
 
 def _counts(split: Split) -> str:

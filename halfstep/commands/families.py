@@ -1,20 +1,23 @@
-"""From a config to its family's workload, with the initial weights in place."""
+"""From a config to its family's model and workload, with the initial weights in place."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from halfstep.commands.darknet_files import load_cfg, read_darknet_weights
 from halfstep.commands.detection import build_detector, prepare_detection
 from halfstep.commands.whole_images import build_encoder_model, prepare_whole_images
 from halfstep.commands.workload import Workload
 from halfstep.config.automatic import resolve_backbone
-from halfstep.config.models import ClassifierSettings, MocoSettings, ModelSettings
+from halfstep.config.models import ClassifierSettings, DarknetSettings, MocoSettings, ModelSettings
 from halfstep.config.schema import TrainConfig
 from halfstep.engine.checkpoint_file import Checkpoint
 from halfstep.engine.contract import Model
 from halfstep.engine.transfer import load_initial_weights
 from halfstep.engine.weight_sources import Weights, read_weights
+from halfstep.models.yolo.weights_file import is_darknet_file
 
 
 def build_model(settings: ModelSettings, classes: Sequence[str]) -> Model:
@@ -25,14 +28,20 @@ def build_model(settings: ModelSettings, classes: Sequence[str]) -> Model:
 
 def prepare_workload(config: TrainConfig, resumed: Checkpoint | None = None) -> Workload:
     """Resolves all that is automatic in `config`, apart from the hardware."""
-    weights = read_weights(config.weights) if config.weights and not resumed else None
+    weights = _read_initial_weights(config) if not resumed else None
     resolve_backbone(config, _backbone_of(weights) if weights else {})
     torch.manual_seed(config.seed)
     if isinstance(config.model, ClassifierSettings | MocoSettings):
         workload = prepare_whole_images(config)
     else:
-        donor = weights.checkpoint if weights and not config.weights_part else None
-        workload = prepare_detection(config, resumed, donor)
+        has_heads = (
+            weights
+            and weights.settings.get("name") == config.model.name
+            and not config.weights_part
+        )
+        workload = prepare_detection(
+            config, resumed, weights.settings if weights and has_heads else {}
+        )
     if weights:
         classes = workload.facts["classes"]
         transfer = load_initial_weights(workload.model, weights, classes, config.weights_part)
@@ -42,11 +51,21 @@ def prepare_workload(config: TrainConfig, resumed: Checkpoint | None = None) -> 
     return workload
 
 
+def _read_initial_weights(config: TrainConfig) -> Weights | None:
+    """Also loads a darknet model's cfg: its own, or else that of the run in `weights`."""
+    source, model = config.weights, config.model
+    is_darknet = source and is_darknet_file(Path(source).expanduser())
+    weights = read_weights(source) if source and not is_darknet else None
+    if isinstance(model, DarknetSettings):
+        if weights and not model.cfg:
+            model.cfg, model.cfg_text = (weights.settings.get(key) for key in ("cfg", "cfg_text"))
+        load_cfg(model, source)
+    return read_darknet_weights(source, model) if source and is_darknet else weights
+
+
 def _backbone_of(weights: Weights) -> dict[str, Any]:
     """The settings that the backbone needs in order to take these weights."""
-    if weights.checkpoint:
-        return dict(weights.checkpoint["config"]["model"])
-    for name, tensor in weights.tensors.items():
+    for name, tensor in () if weights.settings else weights.tensors.items():
         if name.endswith("conv1.weight") and tensor.shape[1:] in ((3, 3, 3), (3, 7, 7)):
             return {"stem": "small" if tensor.shape[-1] == 3 else "standard"}
-    return {}
+    return dict(weights.settings)

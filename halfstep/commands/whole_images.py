@@ -2,23 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
 
-from halfstep.commands.workload import Workload, describe_storage, existing_folder, own_settings
+from halfstep.commands.reading import read_image_data
+from halfstep.commands.workload import Workload, describe_storage, own_settings
 from halfstep.config.automatic import model_defaults, resolve_recipe, with_defaults
 from halfstep.config.datasets import ImageData
 from halfstep.config.models import ClassifierSettings, MocoSettings
 from halfstep.config.schema import TrainConfig
 from halfstep.config.section import chosen
-from halfstep.data.class_folders import read_class_folders
-from halfstep.data.downloads import read_standard_set
 from halfstep.data.image_batches import AugmentedViews, CentreViews, StoredImages, stored_side
-from halfstep.data.image_sets import ImageDataset
 from halfstep.data.order import Order
-from halfstep.data.textures import generate_textures
 from halfstep.data.views import ViewAugmentation
 from halfstep.errors import InputError
 from halfstep.models.classifier import Classifier
@@ -43,7 +39,7 @@ def prepare_whole_images(config: TrainConfig) -> Workload:
     """Read the data, resolve what depends on it in `config`, and build the model."""
     data = config.data
     assert isinstance(data, ImageData)
-    dataset, is_moco = _read_dataset(data), isinstance(config.model, MocoSettings)
+    dataset, is_moco = read_image_data(data, to_train=True), isinstance(config.model, MocoSettings)
     if not dataset.classes and not is_moco:
         raise InputError(
             f"data.root={data.root}: a classifier needs two or more class folders, and this has "
@@ -63,21 +59,19 @@ def prepare_whole_images(config: TrainConfig) -> Workload:
     if data.cache:
         for stored in (train, val):
             stored.keep_on(torch.device(config.device))
-    sources = [(val, range(len(dataset.val)))]
-    if is_moco and dataset.classes:
-        sources.append((train, range(0, order.samples, math.ceil(order.samples / _MOST_VOTERS))))
     augmentation = ViewAugmentation(**data.augment.model_dump())
     return Workload(
         model=build_encoder_model(settings, dataset.classes),
         order=order,
         training=AugmentedViews(train, order, augmentation, size, views_per_image=1 + is_moco),
-        validation=CentreViews(sources, order.batch_size, size, chosen(data.centre_crop)),
+        validation=validation_views(
+            val, train if is_moco and dataset.classes else None, order.batch_size, config
+        ),
         evaluator=(FeatureMonitor if is_moco else AccuracyEvaluator)(dataset.classes),
         facts={
             "classes": dataset.classes,
             "train_images": order.samples,
             "fingerprint": dataset.fingerprint(),
-            "stored_side": side,
         },
         summary={
             "data": f"{dataset.description}\n"
@@ -91,14 +85,18 @@ def prepare_whole_images(config: TrainConfig) -> Workload:
     )
 
 
-def _read_dataset(data: ImageData) -> ImageDataset:
-    if data.is_generated:
-        return generate_textures(data.generated.train_images, data.generated.val_images)
-    if data.name != "images":
-        return read_standard_set(data.name, Path(data.root or "~/.cache/halfstep").expanduser())
-    root = existing_folder("data.root", chosen(data.root))
-    data.root = str(root)
-    return read_class_folders(root, data.val_fraction)
+def validation_views(
+    scored: StoredImages, voters: StoredImages | None, batch_size: int, config: TrainConfig
+) -> CentreViews:
+    """The images to score, and then those that vote as their neighbours."""
+    assert isinstance(config.data, ImageData)
+    sources = [(scored, range(len(scored.split)))]
+    if voters:
+        count = len(voters.split)
+        sources.append((voters, range(0, count, math.ceil(count / _MOST_VOTERS))))
+    return CentreViews(
+        sources, batch_size, chosen(config.image_size), chosen(config.data.centre_crop)
+    )
 
 
 def _resolve_model(

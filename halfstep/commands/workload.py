@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from halfstep.config.datasets import DataBase
-from halfstep.config.models import ModelBase, YoloSettings
+from halfstep.config.models import ModelBase, YoloBase
 from halfstep.data.loader import Batches
 from halfstep.data.order import Order
 from halfstep.engine.contract import Evaluator, Model
-from halfstep.errors import InputError
 
 
 class CountedBatches(Batches, Sized, Protocol): ...
@@ -34,10 +33,8 @@ class Workload:
 
 def own_settings(settings: ModelBase) -> dict[str, Any]:
     """The arguments of the model's constructor. Only YOLO has several networks to name."""
-    shared = set(ModelBase.model_fields) | (
-        set() if isinstance(settings, YoloSettings) else {"name"}
-    )
-    return settings.model_dump(mode="json", exclude=shared)
+    others = {"names", "cfg", "multi_scale"} if isinstance(settings, YoloBase) else {"name"}
+    return settings.model_dump(mode="json", exclude={*ModelBase.model_fields, *others})
 
 
 def describe_storage(data: DataBase, total_bytes: int) -> str:
@@ -45,12 +42,3 @@ def describe_storage(data: DataBase, total_bytes: int) -> str:
     if data.cache is None:
         data.cache = total_bytes <= data.cache_gib * 2**30
     return f"kept in memory ({total_bytes / 2**20:,.0f} MiB)" if data.cache else "read at each use"
-
-
-def existing_folder(key: str, text: str) -> Path:
-    """Absolute, so that a resume works from any working folder."""
-    path = Path(text).expanduser()
-    if not path.is_dir():
-        found = "is a file" if path.exists() else "does not exist"
-        raise InputError(f"{key}={text}: {found}. Set {key} to the folder that holds the dataset.")
-    return path.resolve()

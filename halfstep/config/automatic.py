@@ -29,13 +29,8 @@ def resolve_backbone(config: TrainConfig, inherited: Mapping[str, Any]) -> None:
 def with_defaults(section: S, defaults: Mapping[str, Any]) -> S:
     """A copy whose null keys are taken from `defaults`."""
     tree = section.model_dump()
-    missing = {key: value for key, value in defaults.items() if tree[key] is None}
+    missing = {key: value for key, value in defaults.items() if tree[key] in (None, "fit")}
     return validate(tree | missing, type(section))
-
-
-def resolve_image_size(config: TrainConfig) -> int:
-    config.image_size = config.image_size or model_defaults(config).image_size
-    return config.image_size
 
 
 def resolve_recipe(config: TrainConfig, train_images: int) -> None:

@@ -42,13 +42,15 @@ class DetectionAugment(Augment):
 
 class DataBase(Section):
     root: Text | None = None
-    """The dataset's folder. Null: the built-in, generated data."""
+    """The dataset's folder, or its YAML, .data or COCO file. Null: the built-in, generated data."""
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """The share held out from a dataset that has no validation split."""
     cache: bool | None = None
     """Keep the resized images in memory. Null: if they fit data.cache_gib."""
     cache_gib: NonNegative = 4
     """The memory budget for resized images."""
+    skip_bad: bool = False
+    """Leave out, and count, images whose file or labels are broken, instead of stopping."""
     accept_changes: bool = False
     """Resume although the dataset's content has changed. Holds for one resume."""
     generated: Generated = Generated()
@@ -60,7 +62,11 @@ class DetectionData(DataBase):
     images: Text | None = None
     """The images' folder, when it lies apart from the labels."""
     annotations: Text | None = None
-    """The labels' folder, when it lies apart from the images."""
+    """The labels' folder or COCO file, when it lies apart from the images."""
+    format: Literal["auto", "voc", "coco", "yolo"] = "auto"
+    """Which labels to read, where a folder holds several kinds."""
+    names: Text | None = None
+    """A file of class names, one a line, for YOLO labels. Null: found in the dataset."""
     resize: Literal["letterbox", "stretch"] = "letterbox"
     """Keep each image's aspect and pad it, or stretch it to a square."""
     augment: DetectionAugment = DetectionAugment()

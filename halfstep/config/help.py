@@ -3,6 +3,7 @@
 from halfstep.config.groups import list_groups
 from halfstep.config.schema import TrainConfig
 from halfstep.config.section import Section, keys_of
+from halfstep.config.tools import UsesModel
 
 
 def describe_command(name: str, schema: type[Section]) -> str:
@@ -15,8 +16,13 @@ def describe_command(name: str, schema: type[Section]) -> str:
     keys = {
         key: field
         for key, field in keys_of(schema).items()
-        if key.removesuffix(".name") not in groups
+        if not key.endswith(".name") and key not in groups
     }
     width = max(map(len, keys)) + 2
     lines += ["Keys:", *(f"  {key:<{width}}{field.description}" for key, field in keys.items())]
+    if issubclass(schema, UsesModel):
+        lines += [
+            "",
+            "It also takes model=, model.* and data.*, as `halfstep train --help` lists them.",
+        ]
     return "\n".join(lines)

@@ -56,11 +56,30 @@ class DetectorBase(ModelBase):
     """The most detections an image."""
 
 
-class YoloSettings(DetectorBase):
+class YoloBase(DetectorBase):
+    anchors: list[tuple[Positive, Positive]] | Literal["fit"] | None = None
+    """YOLO: [[width, height], ...] in pixels, smallest first, or fit. Null: fitted; a cfg's own."""
+    scale_xy: Annotated[float, Field(ge=1, le=4)] | None = None
+    """YOLO: darknet's scale_x_y. Null: 2; or as `weights` were trained; or a cfg's own."""
+    loss: Literal["ciou", "darknet"] = "ciou"
+    """YOLO: ciou, which learns sooner, or darknet's original."""
+    multi_scale: bool = False
+    """YOLO: draw a new size every 10 steps, from 0.7 to 1.4 times image_size."""
+    names: Text | None = None
+    """YOLO: the class names of a darknet `weights` file. Null: a .names file beside it."""
+
+
+class YoloSettings(YoloBase):
     name: Literal["yolov3", "yolov3_tiny", "yolov3_spp"]
     """Set by the group."""
-    anchors: list[tuple[Positive, Positive]] | None = None
-    """YOLO: [[width, height], ...] in pixels at image_size, smallest first. Null: fitted."""
+
+
+class DarknetSettings(YoloBase):
+    name: Literal["darknet"]
+    cfg: Text | None = None
+    """darknet: the cfg file. Null: that of the run in `weights`, or one beside a darknet file."""
+    cfg_text: Text | None = None
+    """darknet: filled in from model.cfg, so that a checkpoint needs no other file."""
 
 
 class OnBackbone(ModelBase):
@@ -130,6 +149,11 @@ class MocoSettings(EncoderBase):
 
 
 ModelSettings = Annotated[
-    YoloSettings | SsdSettings | FasterRcnnSettings | ClassifierSettings | MocoSettings,
+    YoloSettings
+    | DarknetSettings
+    | SsdSettings
+    | FasterRcnnSettings
+    | ClassifierSettings
+    | MocoSettings,
     Field(discriminator="name"),
 ]

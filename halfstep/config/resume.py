@@ -14,7 +14,7 @@ from halfstep.errors import InputError
 FREE = (
     *("workers", "log_every_steps", "checkpoint", "run_dir", "resume", "stop_after"),
     *("data.root", "data.images", "data.annotations", "data.cache", "data.cache_gib"),
-    "data.accept_changes",
+    *("data.accept_changes", "data.format", "data.names", "data.skip_bad"),
 )
 APPLIED = (
     *("epochs", "device", "precision", "accumulation", "freeze", "compile", "deterministic"),
@@ -82,7 +82,7 @@ def resume_config(saved: Tree, request: TrainRequest) -> Resumed:
     # Checking first fills in defaults and converts text, so that like is compared with like.
     tree = validate(tree, TrainConfig).model_dump(mode="json")
     for key, value in list(flatten(tree)):
-        if _matches(key, _AUTOMATIC) and value in (None, "auto"):
+        if _matches(key, _AUTOMATIC) and value in (None, "auto", "fit"):
             set_key(tree, key, before[key])
 
     changed = {key: (before.get(key), new) for key, new in flatten(tree) if new != before.get(key)}

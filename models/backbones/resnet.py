@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
-from halfstep.models.backbones.norms import NormLayer
+from halfstep.models.backbones.norms import FrozenBatchNorm, NormLayer
 
 Stem = Literal["standard", "small"]  # a 7×7 or a 3×3 kernel
 
@@ -76,10 +76,11 @@ class ResNet(nn.Module):
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
         for module in self.modules():
-            if isinstance(module, BasicBlock | Bottleneck):
-                # Each block starts as the identity. A frozen norm could never leave zero, so
-                # there the convolution is zeroed, which also keeps activations within fp16.
-                last = 2 if isinstance(module, BasicBlock) else 3
-                norm, convolution = (getattr(module, f"{kind}{last}") for kind in ("bn", "conv"))
-                learns = isinstance(norm.weight, nn.Parameter)
-                nn.init.zeros_(norm.weight if learns else convolution.weight)
+            # Deep nets learn sooner if each block starts as the identity, and shallow ones later.
+            if isinstance(module, Bottleneck) and isinstance(module.bn3, nn.BatchNorm2d):
+                nn.init.zeros_(module.bn3.weight)
+            # Under a frozen norm nothing else would keep fresh activations within fp16's range.
+            elif isinstance(module, BasicBlock | Bottleneck) and isinstance(
+                module.bn1, FrozenBatchNorm
+            ):
+                nn.init.zeros_(getattr(module, "conv3", module.conv2).weight)

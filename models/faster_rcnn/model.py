@@ -52,8 +52,6 @@ class _Pyramid(nn.Module):
 
 
 class FasterRcnn(Detector):
-    stride = 32
-
     def __init__(
         self,
         classes: Sequence[str],
@@ -83,6 +81,10 @@ class FasterRcnn(Detector):
         self.rpn = ProposalNetwork(PYRAMID_CHANNELS, anchor_sizes, sampled_anchors, proposals)
         canonical_size = _CANONICAL_ROI_PER_ANCHOR * anchor_sizes[strides.index(16)]
         self.roi_heads = RegionHead(PYRAMID_CHANNELS, len(classes), sampled_rois, canonical_size)
+
+    @classmethod
+    def stride_for(cls, settings: Mapping[str, Any]) -> int:
+        return 32
 
     @classmethod
     def fit_settings(cls, settings: Mapping[str, Any], data: DataProfile) -> dict[str, Any]:

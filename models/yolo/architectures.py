@@ -1,73 +1,30 @@
 """The YOLOv3 networks as lists of layers, numbered as darknet numbers them."""
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from halfstep.models.yolo.layers import (
+    Architecture,
+    Conv,
+    Head,
+    Layer,
+    MaxPool,
+    Route,
+    Shortcut,
+    Upsample,
+)
+
+# The published weights' anchors, from COCO's boxes at 416 pixels.
+_ANCHOR_SIDES = (10, 13, 16, 30, 33, 23, 30, 61, 62, 45, 59, 119, 116, 90, 156, 198, 373, 326)
+_TINY_ANCHOR_SIDES = (10, 14, 23, 27, 37, 58, 81, 82, 135, 169, 344, 319)
 
 
-@dataclass(frozen=True)
-class Conv:
-    """Convolution, batch norm and leaky ReLU."""
-
-    filters: int
-    size: int
-    stride: int = 1
-
-
-@dataclass(frozen=True)
-class HeadConv:
-    """The plain 1×1 convolution before a Head; its width follows the classes."""
-
-
-@dataclass(frozen=True)
-class Head:
-    """Darknet's [yolo] layer: marks an output, and the anchors that it predicts from."""
-
-    anchors: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Shortcut:
-    """Adds an earlier layer's output. Negative numbers count back from this layer."""
-
-    source: int
-
-
-@dataclass(frozen=True)
-class Route:
-    """Joins earlier layers' outputs along the channels."""
-
-    sources: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class MaxPool:
-    size: int
-    stride: int
-
-
-@dataclass(frozen=True)
-class Upsample:
-    stride: int = 2
-
-
-Layer = Conv | HeadConv | Head | Shortcut | Route | MaxPool | Upsample
-ArchitectureName = Literal["yolov3", "yolov3_tiny", "yolov3_spp"]
-
-
-class Architecture(NamedTuple):
-    layers: list[Layer]
-    backbone_layers: int
-
-    @property
-    def anchor_count(self) -> int:
-        return sum(len(layer.anchors) for layer in self.layers if isinstance(layer, Head))
+def _on_coco(layers: list[Layer], sides: tuple[float, ...], size: int) -> Architecture:
+    return Architecture(layers, list(zip(sides[::2], sides[1::2], strict=True)), 80, (size, size))
 
 
 def _darknet53() -> list[Layer]:
     layers: list[Layer] = [Conv(32, 3)]
     for width, blocks in ((64, 1), (128, 2), (256, 8), (512, 8), (1024, 4)):
         layers.append(Conv(width, 3, stride=2))
-        layers += [Conv(width // 2, 1), Conv(width, 3), Shortcut(-3)] * blocks
+        layers += [Conv(width // 2, 1), Conv(width, 3), Shortcut((-3,))] * blocks
     return layers
 
 
@@ -76,7 +33,7 @@ def _squeeze_and_expand(width: int, times: int) -> list[Layer]:
 
 
 def _head(*anchors: int) -> list[Layer]:
-    return [HeadConv(), Head(anchors)]
+    return [Conv(None, 1, norm=False, activation="linear"), Head(anchors)]
 
 
 def _merge_with(backbone_layer: int, width: int) -> list[Layer]:
@@ -101,7 +58,7 @@ def _yolov3(*, pyramid_pooling: bool) -> Architecture:
         *_squeeze_and_expand(128, 3),
         *_head(0, 1, 2),
     ]
-    return Architecture(layers, len(backbone))
+    return _on_coco(layers, _ANCHOR_SIDES, 608 if pyramid_pooling else 416)
 
 
 def _yolov3_tiny() -> Architecture:
@@ -117,10 +74,10 @@ def _yolov3_tiny() -> Architecture:
         Conv(256, 3),
         *_head(0, 1, 2),
     ]
-    return Architecture(layers, len(backbone))
+    return _on_coco(layers, _TINY_ANCHOR_SIDES, 416)
 
 
-ARCHITECTURES: dict[ArchitectureName, Architecture] = {
+ARCHITECTURES: dict[str, Architecture] = {
     "yolov3": _yolov3(pyramid_pooling=False),
     "yolov3_spp": _yolov3(pyramid_pooling=True),
     "yolov3_tiny": _yolov3_tiny(),

@@ -1,110 +1,114 @@
 """Building and running a network from its list of darknet layers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from halfstep.models.yolo.architectures import (
-    Conv,
-    Head,
-    HeadConv,
-    Layer,
-    MaxPool,
-    Route,
-    Shortcut,
-    Upsample,
-)
+from halfstep.models.yolo import layers as kinds
+from halfstep.models.yolo.layers import Architecture, Layer, inputs_of
+from halfstep.models.yolo.shapes import backbone_length, trace_shapes
 
-_LEAKY_SLOPE = 0.1
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "leaky": partial(nn.LeakyReLU, 0.1, inplace=True),
+    "relu": partial(nn.ReLU, inplace=True),
+    "mish": nn.Mish,
+    "swish": nn.SiLU,
+    "logistic": nn.Sigmoid,
+    "linear": nn.Identity,
+}
 
 
 class ConvBlock(nn.Module):
-    def __init__(self, channels: int, layer: Conv) -> None:
+    def __init__(self, layer: kinds.Conv, inputs: int, outputs: int) -> None:
         super().__init__()
         self.conv = nn.Conv2d(
-            channels, layer.filters, layer.size, layer.stride, layer.size // 2, bias=False
+            inputs,
+            outputs,
+            layer.size,
+            layer.stride,
+            layer.padded_by,
+            groups=layer.groups,
+            bias=not layer.norm,
         )
-        self.norm = nn.BatchNorm2d(layer.filters)
+        self.norm = nn.BatchNorm2d(outputs) if layer.norm else nn.Identity()
+        self.activation = ACTIVATIONS[layer.activation]()
 
     def forward(self, features: Tensor) -> Tensor:
-        return F.leaky_relu(self.norm(self.conv(features)), _LEAKY_SLOPE, inplace=True)
-
-
-class HeadBlock(nn.Module):
-    def __init__(self, channels: int, outputs: int) -> None:
-        super().__init__()
-        self.conv = nn.Conv2d(channels, outputs, 1)
-
-    def forward(self, features: Tensor) -> Tensor:
-        logits: Tensor = self.conv(features)
-        return logits
+        output: Tensor = self.activation(self.norm(self.conv(features)))
+        return output
 
 
 class DarknetMaxPool(nn.Module):
     """Pads by size - 1 in all, the smaller half first."""
 
-    def __init__(self, layer: MaxPool) -> None:
+    def __init__(self, layer: kinds.MaxPool) -> None:
         super().__init__()
         self.size, self.stride = layer.size, layer.stride
 
     def forward(self, features: Tensor) -> Tensor:
         before, after = (self.size - 1) // 2, self.size // 2
-        if before != after and self.stride == 1:
-            padded = F.pad(features, (before, after, before, after), value=-math.inf)
-            return F.max_pool2d(padded, self.size, 1)
-        # With a stride, ceil_mode supplies the odd row and column without a padded copy.
-        return F.max_pool2d(features, self.size, self.stride, before, ceil_mode=before != after)
+        is_whole = self.size == self.stride == 2 and not any(n % 2 for n in features.shape[2:])
+        if before == after or is_whole:  # which spares a padded copy
+            return F.max_pool2d(features, self.size, self.stride, before)
+        padded = F.pad(features, (before, after, before, after), value=-math.inf)
+        return F.max_pool2d(padded, self.size, self.stride)
 
 
 class Sum(nn.Module):
-    def forward(self, first: Tensor, second: Tensor) -> Tensor:
-        return first + second
+    def __init__(self, layer: kinds.Shortcut) -> None:
+        super().__init__()
+        self.activation = ACTIVATIONS[layer.activation]()
+
+    def forward(self, total: Tensor, *others: Tensor) -> Tensor:
+        for other in others:
+            missing = total.shape[1] - other.shape[1]  # Negative padding cuts channels off.
+            total = total + (F.pad(other, (0, 0, 0, 0, 0, missing)) if missing else other)
+        output: Tensor = self.activation(total)
+        return output
 
 
 class Join(nn.Module):
+    def __init__(self, layer: kinds.Route) -> None:
+        super().__init__()
+        self.groups, self.group = layer.groups, layer.group
+
     def forward(self, *features: Tensor) -> Tensor:
+        if self.groups > 1:
+            features = tuple(each.chunk(self.groups, dim=1)[self.group] for each in features)
         return torch.cat(features, dim=1) if len(features) > 1 else features[0]
+
+
+class Product(nn.Module):
+    def forward(self, scales: Tensor, features: Tensor) -> Tensor:
+        return scales * features
+
+
+class Mean(nn.Module):
+    def forward(self, features: Tensor) -> Tensor:
+        return features.mean(dim=(2, 3), keepdim=True)
 
 
 class Darknet(nn.ModuleList):
     """Module N is darknet's layer N."""
 
-    def __init__(self, layers: Sequence[Layer], values_per_anchor: int) -> None:
+    def __init__(self, architecture: Architecture, classes: int) -> None:
         super().__init__()
-        self.inputs = [_inputs(number, layer) for number, layer in enumerate(layers)]
-        self.heads = {n: layer.anchors for n, layer in enumerate(layers) if isinstance(layer, Head)}
-        channels, strides = {-1: 3}, {-1: 1}
-        for number, (layer, inputs) in enumerate(zip(layers, self.inputs, strict=True)):
-            width, stride = channels[inputs[0]], strides[inputs[0]]
-            module: nn.Module
-            match layer:
-                case Conv():
-                    module = ConvBlock(width, layer)
-                    width, stride = layer.filters, stride * layer.stride
-                case HeadConv():
-                    module = HeadBlock(width, len(self.heads[number + 1]) * values_per_anchor)
-                    width = module.conv.out_channels
-                case Head():
-                    module = nn.Identity()
-                case Shortcut():
-                    module = Sum()
-                    # Each residual block starts as the identity, which makes deep nets learn soon.
-                    nn.init.zeros_(self.get_parameter(f"{number - 1}.norm.weight"))
-                case Route():
-                    module, width = Join(), sum(channels[source] for source in inputs)
-                case MaxPool():
-                    module, stride = DarknetMaxPool(layer), stride * layer.stride
-                case Upsample():
-                    module, stride = nn.Upsample(scale_factor=layer.stride), stride // layer.stride
-            self.append(module)
-            channels[number], strides[number] = width, stride
-        self.strides = [strides[number] for number in range(len(layers))]
-        self._last_reader = {
-            source: number for number, inputs in enumerate(self.inputs) for source in inputs
-        }
+        layers = architecture.layers
+        self.shapes = trace_shapes(layers, classes, architecture.input_size)
+        self.backbone_length = backbone_length(layers, self.shapes)
+        self.inputs = [inputs_of(number, layer) for number, layer in enumerate(layers)]
+        self.heads = {n: layer for n, layer in enumerate(layers) if isinstance(layer, kinds.Head)}
+        self._last_reader = {source: n for n, inputs in enumerate(self.inputs) for source in inputs}
+        for number, layer in enumerate(layers):
+            self.append(
+                _module(layer, self.shapes[number - 1].channels, self.shapes[number].channels)
+            )
+            if isinstance(layer, kinds.Shortcut):
+                self._start_as_identity(number)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """(N, 3, H, W) in 0..1 → each head's (N, anchors × (5 + classes), rows, columns)."""
@@ -112,18 +116,36 @@ class Darknet(nn.ModuleList):
         for number, module in enumerate(self):
             outputs[number] = module(*[outputs[source] for source in self.inputs[number]])
             for source in self.inputs[number]:
-                if self._last_reader[source] == number:
-                    del outputs[source]
+                if self._last_reader[source] == number and source not in self.heads:
+                    outputs.pop(source, None)
         return [outputs[number] for number in self.heads]
 
+    def _start_as_identity(self, shortcut: int) -> None:
+        """Residual blocks that start so make a deep network learn soon."""
+        branch = self[shortcut - 1 - isinstance(self[shortcut - 1], nn.Dropout)]
+        # Behind a ReLU, a zero would get no gradient.
+        if isinstance(branch, ConvBlock) and not isinstance(branch.activation, nn.ReLU):
+            for scale in list(branch.norm.parameters())[:1]:
+                nn.init.zeros_(scale)
 
-def _inputs(number: int, layer: Layer) -> list[int]:
-    """The layers that this one reads; -1 is the image."""
+
+def _module(layer: Layer, inputs: int, outputs: int) -> nn.Module:
     match layer:
-        case Shortcut():
-            sources: tuple[int, ...] = (-1, layer.source)
-        case Route():
-            sources = layer.sources
-        case _:
-            sources = (-1,)
-    return [number + source if source < 0 else source for source in sources]
+        case kinds.Conv():
+            return ConvBlock(layer, inputs, outputs)
+        case kinds.Head():
+            return nn.Identity()
+        case kinds.Shortcut():
+            return Sum(layer)
+        case kinds.Route():
+            return Join(layer)
+        case kinds.ScaleChannels():
+            return Product()
+        case kinds.MaxPool():
+            return DarknetMaxPool(layer)
+        case kinds.AvgPool():
+            return Mean()
+        case kinds.Upsample():
+            return nn.Upsample(scale_factor=layer.stride)
+        case kinds.Dropout():
+            return nn.Dropout(layer.probability)

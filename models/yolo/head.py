@@ -6,30 +6,48 @@ import torch
 from torch import Tensor
 
 from halfstep.models.boxes import from_centres
+from halfstep.models.yolo.layers import Head
 
-BOX_VALUES = ("x", "y", "width", "height", "objectness")
 OBJECTNESS = 4
-CLASSES = slice(len(BOX_VALUES), None)
+CLASSES = slice(5, None)
 
-_CENTRE_RANGE = 2.0  # Darknet's scale_x_y. At 2, a cell reaches half a cell into its neighbours.
 _MOST_SIZE_LOGIT = 10.0  # keeps exp() and the areas that follow finite
 
 
 class HeadOutput(NamedTuple):
     logits: Tensor  # (N, rows, columns, A, 5 + classes), fp32
     anchors: Tensor  # (A, 2) in pixels
-    stride: int
+    cell_size: Tensor  # (2,): width and height in pixels
+    layer: Head
 
     def decode(self, logits: Tensor, cells: Tensor) -> Tensor:
         """(..., A, 4+) logits, at cells (..., 1, 2) given as column and row → (..., A, 4) boxes."""
-        offsets = _CENTRE_RANGE * (logits[..., :2].sigmoid() - 0.5) + 0.5
+        offsets = self.layer.scale_xy * (logits[..., :2].sigmoid() - 0.5) + 0.5
         sizes = self.anchors * logits[..., 2:4].clamp(max=_MOST_SIZE_LOGIT).exp()
-        return from_centres((cells + offsets) * self.stride, sizes)
+        return from_centres((cells + offsets) * self.cell_size, sizes)
 
-    def scored_boxes(self) -> tuple[Tensor, Tensor]:
-        """(N, P, 4) boxes and (N, P, classes) scores, by row, then column, then anchor."""
+    def boxes(self) -> Tensor:
+        """(N, cells, A, 4), by row and then column."""
         rows, columns = (torch.arange(n, device=self.logits.device) for n in self.logits.shape[1:3])
         cells = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=-1)
-        boxes = self.decode(self.logits, cells[:, :, None])
-        scores = self.logits[..., OBJECTNESS, None].sigmoid() * self.logits[..., CLASSES].sigmoid()
-        return boxes.flatten(1, 3), scores.flatten(1, 3)
+        return self.decode(self.logits, cells[:, :, None]).flatten(1, 2)
+
+    def scores(self) -> Tensor:
+        """(N, cells, A, classes)."""
+        logits = self.logits.flatten(1, 2)
+        return logits[..., OBJECTNESS, None].sigmoid() * logits[..., CLASSES].sigmoid()
+
+    def on_grid(self, cells: Tensor) -> Tensor:
+        """(..., 2) columns and rows, moved onto the grid."""
+        _, rows, columns, _, _ = self.logits.shape
+        return torch.stack(
+            [cells[..., 0].clamp(0, columns - 1), cells[..., 1].clamp(0, rows - 1)], dim=-1
+        )
+
+    def at(self, cells: Tensor) -> tuple[Tensor, Tensor]:
+        """(N, K, 2) cells → their (N, K, A) places among all cells, and (N, K, A, values) logits."""
+        _, _, columns, anchors, values = self.logits.shape
+        places = (cells[..., 1] * columns + cells[..., 0]).long()[..., None].expand(-1, -1, anchors)
+        return places, self.logits.flatten(1, 2).gather(
+            1, places[..., None].expand(-1, -1, -1, values)
+        )

@@ -1,10 +1,9 @@
-"""The YOLO loss. Shapes are static and nothing syncs with the host: unused slots are masked.
+"""The YOLO losses. Shapes are static and nothing syncs with the host: unused slots are masked.
 
-A truth trains every anchor of about its size, in its own cell and the two nearest. Boxes learn by
-CIoU, and objectness learns the IoU reached, so that scores rank boxes by how well they fit.
+Both take (N, M, 4) boxes and (N, M) labels.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,74 +11,124 @@ from torch.nn import functional as F
 
 from halfstep.data.batches import NO_OBJECT
 from halfstep.engine.contract import Losses
-from halfstep.models.boxes import centres_and_sizes, complete_iou, iou
+from halfstep.models.boxes import centres_and_sizes, complete_iou, iou, size_iou
 from halfstep.models.yolo.anchors import MOST_SIDE_RATIO, side_ratios
 from halfstep.models.yolo.head import CLASSES, OBJECTNESS, HeadOutput
 
-_WEIGHTS = {"box": 2.0, "objectness": 1.0, "class": 1.0}
+_CIOU_BOX_WEIGHT = 2.0
+_SCALE_THAT_REACHES_NEIGHBOURS = 2.0
+
+# For one head and its (N, M, A) matches: the box, objectness and class sums, and the positives.
+HeadLoss = Callable[[HeadOutput, Tensor, Tensor, Tensor], list[Tensor]]
 
 
-def yolo_loss(heads: Sequence[HeadOutput], boxes: Tensor, labels: Tensor) -> Losses:
-    """For (N, M, 4) boxes and (N, M) labels. The count is of anchors that have a truth."""
+def ciou_loss(heads: Sequence[HeadOutput], boxes: Tensor, labels: Tensor) -> Losses:
+    """A truth trains every anchor of about its size, in its own cell and the two nearest.
+
+    Boxes learn by CIoU, and objectness learns the IoU reached, so that scores rank boxes by how
+    well they fit. Averaged over the anchors that have a truth.
+    """
     ratios = side_ratios(centres_and_sizes(boxes)[1], torch.cat([head.anchors for head in heads]))
     # The best anchor always matches, so that no truth goes unlearned.
     matches = (ratios < MOST_SIDE_RATIO) | (ratios == ratios.amin(dim=-1, keepdim=True))
-    matches = matches & (labels != NO_OBJECT)[..., None]
-    per_head = matches.split([len(head.anchors) for head in heads], dim=-1)
+    return _over_heads(_ciou_head, heads, boxes, labels, matches)
+
+
+def darknet_loss(heads: Sequence[HeadOutput], boxes: Tensor, labels: Tensor) -> Losses:
+    """A truth trains the one anchor most like it, in its own cell. Averaged over images."""
+    anchors = torch.cat([head.anchors for head in heads])
+    overlaps = size_iou(centres_and_sizes(boxes)[1][..., None, :], anchors)
+    matches = overlaps == overlaps.amax(dim=-1, keepdim=True)
+    return Losses(_over_heads(_darknet_head, heads, boxes, labels, matches).sums, len(boxes))
+
+
+def _over_heads(
+    head_loss: HeadLoss, heads: Sequence[HeadOutput], boxes: Tensor, labels: Tensor, matches: Tensor
+) -> Losses:
+    per_head = (matches & (labels != NO_OBJECT)[..., None]).split(
+        [len(h.anchors) for h in heads], -1
+    )
     parts = [
-        _head_loss(head, boxes, labels, matched)
+        torch.stack(head_loss(head, boxes, labels, matched))
         for head, matched in zip(heads, per_head, strict=True)
     ]
-    *sums, count = torch.stack(parts).sum(dim=0)
-    weighted = zip(_WEIGHTS.items(), sums, strict=True)
-    return Losses({name: weight * total for (name, weight), total in weighted}, count.detach())
+    *sums, positives = torch.stack(parts).sum(dim=0)
+    return Losses(dict(zip(("box", "objectness", "class"), sums, strict=True)), positives.detach())
 
 
-def _head_loss(head: HeadOutput, boxes: Tensor, labels: Tensor, matched: Tensor) -> Tensor:
-    """The box, objectness and class sums and the count, for (N, M, A) anchor matches."""
-    _, rows, columns, anchors, values = head.logits.shape
-    cells, on_grid = _cells_near(centres_and_sizes(boxes)[0] / head.stride, columns, rows)
-    # From here each truth appears three times, once a cell: K = 3M.
-    cells, boxes = cells.flatten(1, 2), boxes[:, :, None].expand(-1, -1, 3, -1).flatten(1, 2)
-    labels = labels[:, :, None].expand(-1, -1, 3).flatten(1, 2)
-    is_candidate = (on_grid[..., None] & matched[:, :, None]).flatten(1, 2)  # (N, K, A)
-    places = (cells[..., 1] * columns + cells[..., 0])[..., None].expand(-1, -1, anchors)
-
-    grid = head.logits.flatten(1, 2)  # (N, cells, A, values)
-    logits = grid.gather(1, places[..., None].expand(-1, -1, -1, values))
-    predicted, truth = head.decode(logits, cells[:, :, None]), boxes[:, :, None]
+def _ciou_head(head: HeadOutput, boxes: Tensor, labels: Tensor, matched: Tensor) -> list[Tensor]:
+    cells, exists = _cells_near(head, centres_and_sizes(boxes)[0] / head.cell_size)
+    # From here each truth appears once for each of its cells.
+    count = cells.shape[2]
+    cells, truth = (
+        cells.flatten(1, 2),
+        boxes[:, :, None].expand(-1, -1, count, -1).flatten(1, 2)[:, :, None],
+    )
+    labels = labels[:, :, None].expand(-1, -1, count).flatten(1, 2)
+    is_candidate = (exists[..., None] & matched[:, :, None]).flatten(1, 2)  # (N, K, A)
+    places, logits = head.at(cells)
+    predicted = head.decode(logits, cells[:, :, None])
 
     # Where truths compete for one anchor, it goes to the one that it already fits best.
+    objectness = head.logits[..., OBJECTNESS].flatten(1, 2)
     overlap = torch.where(is_candidate, iou(predicted.detach(), truth), -1)
-    best_overlap = torch.zeros_like(grid[..., 0]).scatter_reduce(1, places, overlap, "amax")
+    best_overlap = torch.zeros_like(objectness).scatter_reduce(1, places, overlap, "amax")
     is_positive = (overlap == best_overlap.gather(1, places)).float()
+    return [
+        _CIOU_BOX_WEIGHT * (is_positive * (1 - complete_iou(predicted, truth))).sum(),
+        _cross_entropy(objectness, best_overlap).sum(),
+        (is_positive * _class_loss(logits, labels)).sum(),
+        is_positive.sum(),
+    ]
 
+
+def _darknet_head(head: HeadOutput, boxes: Tensor, labels: Tensor, matched: Tensor) -> list[Tensor]:
+    centres, sizes = centres_and_sizes(boxes)
+    centres = centres / head.cell_size
+    cells = head.on_grid(centres.floor())
+    places, logits = head.at(cells)
+
+    # Of two truths for one anchor, the later one wins.
+    objectness = head.logits[..., OBJECTNESS].flatten(1, 2)
+    rank = matched * torch.arange(1, boxes.shape[1] + 1, device=boxes.device)[:, None].float()
+    winner = torch.zeros_like(objectness).scatter_reduce(1, places, rank, "amax")
+    is_positive = (matched & (rank == winner.gather(1, places))).float()
+    # A prediction that overlaps a truth well is not told that it is wrong. Spare slots have no area.
+    real_boxes = (boxes * (labels != NO_OBJECT)[..., None])[:, None, None]
+    overlaps = iou(head.boxes().detach()[..., None, :], real_boxes).amax(dim=-1)
+    is_judged = (winner > 0) | (overlaps <= head.layer.ignore_iou)
+
+    offsets = ((centres - cells - 0.5) / head.layer.scale_xy + 0.5).clamp(0, 1)[:, :, None]
+    growth = (sizes[:, :, None].clamp(min=1e-3) / head.anchors).log()
+    errors = _cross_entropy(logits[..., :2], offsets) + (logits[..., 2:4] - growth).square() / 2
+    in_cells = sizes / head.cell_size
+    smallness = 2 - in_cells[..., :1] * in_cells[..., 1:] / objectness.shape[1]
+    return [
+        (is_positive * smallness * errors.sum(dim=-1)).sum(),
+        (is_judged * _cross_entropy(objectness, (winner > 0).float())).sum(),
+        (is_positive * _class_loss(logits, labels)).sum(),
+        is_positive.sum(),
+    ]
+
+
+def _cells_near(head: HeadOutput, centres: Tensor) -> tuple[Tensor, Tensor]:
+    """(N, M, 2) centres in cells → (N, M, 1 or 3, 2) cells that can reach them, and which exist."""
+    cells = head.on_grid(centres.floor())[:, :, None]
+    if head.layer.scale_xy >= _SCALE_THAT_REACHES_NEIGHBOURS:
+        towards = torch.where(centres[:, :, None] - cells < 0.5, -1, 1) * torch.eye(
+            2, device=cells.device
+        )
+        cells = torch.cat([cells, cells + towards], dim=2)
+    on_grid = head.on_grid(cells)
+    return on_grid, (cells == on_grid).all(dim=-1)
+
+
+def _class_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    """(N, K, A, values) logits and (N, K) labels → (N, K, A)."""
     class_logits = logits[..., CLASSES]
     one_hot = labels[..., None, None] == torch.arange(class_logits.shape[-1], device=labels.device)
-    class_loss = F.binary_cross_entropy_with_logits(
-        class_logits, one_hot.float().expand_as(class_logits), reduction="none"
-    )
-    return torch.stack(
-        [
-            (is_positive * (1 - complete_iou(predicted, truth))).sum(),
-            F.binary_cross_entropy_with_logits(
-                grid[..., OBJECTNESS], best_overlap, reduction="sum"
-            ),
-            (is_positive * class_loss.sum(dim=-1)).sum(),
-            is_positive.sum(),
-        ]
-    )
+    return _cross_entropy(class_logits, one_hot.float()).sum(dim=-1)
 
 
-def _cells_near(centres: Tensor, columns: int, rows: int) -> tuple[Tensor, Tensor]:
-    """(N, M, 2) centres in cells → (N, M, 3, 2) own and nearest cells, and which of them exist."""
-
-    def clamped(cells: Tensor) -> Tensor:
-        column, row = cells.unbind(dim=-1)
-        return torch.stack([column.clamp(0, columns - 1), row.clamp(0, rows - 1)], dim=-1)
-
-    own = clamped(centres.floor())
-    towards = torch.where(centres - own < 0.5, -1, 1)[:, :, None] * torch.eye(2, device=own.device)
-    cells = own[:, :, None] + F.pad(towards, (0, 0, 1, 0))
-    on_grid = clamped(cells)
-    return on_grid.long(), (cells == on_grid).all(dim=-1)
+def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.binary_cross_entropy_with_logits(logits, targets.expand_as(logits), reduction="none")

@@ -1,8 +1,9 @@
-"""YOLOv3 as the engine sees it."""
+"""A YOLO as the engine sees it."""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -11,72 +12,105 @@ from halfstep.engine.contract import Losses
 from halfstep.errors import InputError
 from halfstep.models.detector import DataProfile, Detector
 from halfstep.models.yolo.anchors import anchors_cover, fit_anchors
-from halfstep.models.yolo.architectures import ARCHITECTURES, ArchitectureName
+from halfstep.models.yolo.architectures import ARCHITECTURES
+from halfstep.models.yolo.cfg import parse_cfg
 from halfstep.models.yolo.darknet import Darknet
-from halfstep.models.yolo.head import BOX_VALUES, CLASSES, OBJECTNESS, HeadOutput
-from halfstep.models.yolo.loss import yolo_loss
+from halfstep.models.yolo.head import CLASSES, OBJECTNESS, HeadOutput
+from halfstep.models.yolo.layers import Architecture, Head
+from halfstep.models.yolo.loss import ciou_loss, darknet_loss
+from halfstep.models.yolo.shapes import BOX_VALUES, trace_shapes
 
 _OBJECTNESS_BIAS = -4.0  # Nearly every cell is background, so start by saying so.
+_LOSSES = {"ciou": ciou_loss, "darknet": darknet_loss}
+_OUR_SCALE_XY = 2.0  # A cell then reaches half a cell into its neighbours, and learns from them.
+
+
+def architecture_of(name: str, cfg_text: str | None) -> Architecture:
+    return ARCHITECTURES[name] if cfg_text is None else parse_cfg(cfg_text, "model.cfg")
 
 
 class Yolo(Detector):
-    stride = 32
     anchors: Tensor
 
     def __init__(
         self,
-        name: ArchitectureName,
+        name: str,
         classes: Sequence[str],
         anchors: Sequence[Sequence[float]],
         nms_iou: float,
         max_detections: int,
+        scale_xy: float | None = _OUR_SCALE_XY,
+        loss: Literal["ciou", "darknet"] = "ciou",
+        cfg_text: str | None = None,
     ) -> None:
+        """A `scale_xy` of None leaves each head its own."""
         super().__init__(classes, nms_iou, max_detections)
-        architecture = ARCHITECTURES[name]
-        if len(anchors) != architecture.anchor_count:
+        plain = architecture_of(name, cfg_text)
+        if len(anchors) != len(plain.anchors):
             raise InputError(
-                f"model.anchors: {name} needs {architecture.anchor_count} pairs of width and "
-                f"height, not {len(anchors)}. Leave the key out to fit them to the data."
+                f"model.anchors: {name} needs {len(plain.anchors)} pairs of width and height, not "
+                f"{len(anchors)}. Leave the key out for the default."
             )
-        self.backbone_layers = architecture.backbone_layers
-        self.layers = Darknet(architecture.layers, len(BOX_VALUES) + len(classes))
+        layers = [
+            replace(layer, scale_xy=scale_xy) if scale_xy and isinstance(layer, Head) else layer
+            for layer in plain.layers
+        ]
+        self.architecture = Architecture(
+            layers, [(w, h) for w, h in anchors], len(classes), plain.input_size
+        )
+        self.loss = loss
+        self.layers = Darknet(self.architecture, len(classes))
         self.register_buffer(
             "anchors", torch.tensor(anchors, dtype=torch.float32), persistent=False
         )
-        for number, mask in self.layers.heads.items():
-            bias = self.layers.get_parameter(f"{number - 1}.conv.bias").data.view(len(mask), -1)
+        for number, head in self.layers.heads.items():
+            bias = self.layers.get_parameter(f"{number - 1}.conv.bias").data.view(
+                len(head.anchors), -1
+            )
             bias.zero_()
             bias[:, OBJECTNESS] = _OBJECTNESS_BIAS
             bias[:, CLASSES] = -math.log(len(classes))
 
     @classmethod
+    def stride_for(cls, settings: Mapping[str, Any]) -> int:
+        architecture = architecture_of(settings["name"], settings.get("cfg_text"))
+        shapes = trace_shapes(architecture.layers, 1, architecture.input_size)
+        return math.ceil(max(shape.stride for shape in shapes.values()))
+
+    @classmethod
     def fit_settings(cls, settings: Mapping[str, Any], data: DataProfile) -> dict[str, Any]:
-        box_sizes, inherited = data.box_sizes, data.inherited
-        # Heads loaded from another run were trained on its anchors, so keep those if they serve.
-        if inherited and anchors_cover(box_sizes, torch.tensor(inherited["anchors"])):
-            return {"anchors": inherited["anchors"]}
-        anchors = fit_anchors(box_sizes, ARCHITECTURES[settings["name"]].anchor_count)
-        return {"anchors": anchors.double().round(decimals=1).tolist()}
+        architecture = architecture_of(settings["name"], settings.get("cfg_text"))
+        if settings["name"] == "darknet" and settings["anchors"] != "fit":
+            return {"anchors": architecture.anchors}
+        # Heads that are loaded were trained on their own anchors, so keep those if they serve.
+        anchors = data.inherited.get("anchors") if settings["anchors"] != "fit" else None
+        if not anchors or not anchors_cover(data.box_sizes, torch.tensor(anchors)):
+            fitted = fit_anchors(data.box_sizes, len(architecture.anchors))
+            anchors = fitted.double().round(decimals=1).tolist()
+        ours = None if settings["name"] == "darknet" else _OUR_SCALE_XY
+        return {"anchors": anchors, "scale_xy": data.inherited.get("scale_xy") or ours}
 
     def forward(self, images: Tensor) -> list[HeadOutput]:
         """(N, 3, H, W) in 0..1 → the heads' outputs, in fp32 whatever the precision."""
-        return [
-            HeadOutput(
-                output.float().permute(0, 2, 3, 1).unflatten(-1, (len(mask), -1)),
-                torch.stack([self.anchors[anchor] for anchor in mask]),
-                self.layers.strides[number],
-            )
-            for output, (number, mask) in zip(
-                self.layers(images), self.layers.heads.items(), strict=True
-            )
-        ]
+        heads = []
+        for output, head in zip(self.layers(images), self.layers.heads.values(), strict=True):
+            logits = output.float().permute(0, 2, 3, 1).unflatten(-1, (len(head.anchors), -1))
+            anchors = torch.stack([self.anchors[anchor] for anchor in head.anchors])
+            # Filled in on the device, since copying a number there would sync.
+            sides = [
+                anchors.new_full((), images.shape[axis] / output.shape[axis]) for axis in (3, 2)
+            ]
+            heads.append(HeadOutput(logits, anchors, torch.stack(sides), head))
+        return heads
 
     def compare(self, outputs: list[HeadOutput], boxes: Tensor, labels: Tensor) -> Losses:
-        return yolo_loss(outputs, boxes, labels)
+        return _LOSSES[self.loss](outputs, boxes, labels)
 
     def scored_boxes(self, outputs: list[HeadOutput]) -> tuple[Tensor, Tensor]:
-        boxes, scores = zip(*(head.scored_boxes() for head in outputs), strict=True)
-        return torch.cat(boxes, dim=1)[:, :, None], torch.cat(scores, dim=1)
+        boxes = torch.cat([head.boxes().flatten(1, 2) for head in outputs], dim=1)
+        return boxes[:, :, None], torch.cat(
+            [head.scores().flatten(1, 2) for head in outputs], dim=1
+        )
 
     def parts(self) -> dict[str, list[str]]:
         """The backbone's stages, one a resolution; the neck; and the heads' last convolutions."""
@@ -86,15 +120,17 @@ class Yolo(Detector):
             if number + 1 in self.layers.heads:
                 head.append(f"layers.{number}")
             elif list(module.parameters()):
-                stage = f"backbone.stride{self.layers.strides[number]}"
-                part = stage if number < self.backbone_layers else "neck"
+                stage = f"backbone.stride{self.layers.shapes[number].stride:g}"
+                part = stage if number < self.layers.backbone_length else "neck"
                 parts.setdefault(part, []).append(f"layers.{number}")
         return parts | {"head": head}
 
     def class_rows(self, classes: Sequence[str]) -> dict[str, list[Hashable]]:
         values = [*BOX_VALUES, *(("class", name) for name in classes)]
         return {
-            f"layers.{number - 1}.conv.{tensor}": [(at, value) for at in mask for value in values]
-            for number, mask in self.layers.heads.items()
+            f"layers.{number - 1}.conv.{tensor}": [
+                (at, value) for at in head.anchors for value in values
+            ]
+            for number, head in self.layers.heads.items()
             for tensor in ("weight", "bias")
         }

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from halfstep.config.arguments import parse_arguments
-from halfstep.config.automatic import resolve_image_size, resolve_recipe
+from halfstep.config.automatic import model_defaults, resolve_recipe
 from halfstep.config.groups import list_groups
 from halfstep.config.request import read_request
 from tests.support import REPOSITORY, TINY_RUN, summary_of
@@ -43,7 +43,7 @@ def config_of(*arguments):
         (["resume=nowhere"], "does not exist"),
         (["weights=nowhere"], "does not exist"),
         (["data.root=nowhere"], "data.root=nowhere: does not exist"),
-        (["data.root=."], "holds no Pascal VOC annotations"),
+        (["data.root=."], "holds no detection labels"),
         (["data=cifar10"], "does not suit model=yolov3_tiny"),
         (["model.backbone=resnet18"], "does not apply to the chosen model"),
         (["model=ssd", "model.backbone=resnet19"], "Did you mean resnet18?"),
@@ -91,13 +91,15 @@ def test_every_option_trains(halfstep, standard_sets, option):
     typed = dict(keys) | {group: name, "epochs": "1", "run_dir": "run", "weights": "null"}
     if hasattr(read_request(typed).new_run.model, "width"):
         typed["model.width"] = "4"
+    if name == "darknet":
+        typed["model.cfg"] = str(REPOSITORY / "tests" / "fixtures" / "every_layer.cfg")
     halfstep("train", *(f"{key}={value}" for key, value in typed.items()))
     assert summary_of("run")["status"] == "finished"
 
 
 def resolved(images, *arguments):
     config = config_of(*arguments)
-    resolve_image_size(config)
+    config.image_size = model_defaults(config).image_size
     resolve_recipe(config, images)
     return config
 

@@ -28,8 +28,8 @@ def split(tmp_path):
         files.append(tmp_path / f"{number}.png")
         image.save(files[-1])
         boxes = np.float32([BOX])[:count]
-        objects.append(Objects(boxes, np.full(count, number), np.zeros(count, bool)))
-    return Split.gather(ImageFiles(files), sizes, objects)
+        objects.append(Objects(boxes, np.full(count, number), np.zeros(count, np.uint8)))
+    return Split.gather(ImageFiles.of(files, [0] * 7), sizes, objects)
 
 
 def batches_of(split, settings=EVERYTHING, resize="letterbox", batch_size=3):
@@ -122,3 +122,20 @@ def test_colour_maps():
     red, grey = mapped(0, 0, 0.5, 0.3)
     assert grey.tolist() == pytest.approx([99] * 3)
     assert red.tolist() != pytest.approx([200, 40, 40], abs=5)
+
+
+def test_multi_scale_changes_the_canvas_every_ten_steps_and_the_boxes_with_it(split):
+    plain = batches_of(split, Augmentation(), batch_size=7)
+    scales = plain.augmenter.images.canvas.other_scales(32)
+    batches = TrainingBatches(plain.augmenter, plain.order, scales)
+    shapes = [tuple(batches[step]["images"].shape[1:3]) for step in range(0, 100, 5)]
+    assert shapes[::2] == shapes[1::2]
+    assert set(shapes) == {(64, 96), (96, 128), (128, 160)}
+    batch = batches[5 * shapes.index((128, 160))]
+    x0, y0, x1, y1 = batch["boxes"][batch["labels"] == 0][0].round().int().tolist()
+    assert x1 - x0 == 64
+    assert (
+        batch["images"][batch["labels"][:, 0] == 0][0, y0 + 2 : y1 - 2, x0 + 2 : x1 - 2, 0] > 200
+    ).all()
+    sides = [each.width for each in Canvas(416, 416, "stretch").other_scales(32)]
+    assert (sides[0], sides[-1]) == (320, 608)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from halfstep.data.image_files import Size, read_image, read_size
+from halfstep.data.image_files import Size, probe, read_image
 from halfstep.errors import InputError
 
 
@@ -12,7 +12,7 @@ def test_exif_rotation_is_applied(tmp_path, suffix):
     image.paste("white", (0, 0, 80, 80))
     exif[ExifTags.Base.Orientation] = 6  # The left half belongs on top.
     image.save(file, exif=exif)
-    assert read_size(file) == read_image(file).size == (80, 160)
+    assert probe(file).size == read_image(file).size == (80, 160)
     pixels = np.asarray(read_image(file, at_least=Size(40, 80)))
     assert pixels.shape[0] == 2 * pixels.shape[1] >= 80
     assert pixels[5].min() > 240 > 15 > pixels[-5].max()
@@ -37,5 +37,6 @@ def test_half_a_jpeg_is_named(tmp_path):
     file = tmp_path / "half.jpg"
     Image.effect_noise((99, 99), 60).save(file)
     file.write_bytes(file.read_bytes()[:2000])
-    with pytest.raises(InputError, match=r"half\.jpg"):
-        read_image(file)
+    for read in (probe, read_image):
+        with pytest.raises(InputError, match=r"half\.jpg"):
+            read(file)

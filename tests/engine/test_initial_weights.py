@@ -44,7 +44,7 @@ def test_heads_keep_the_rows_of_classes_named_alike(classes):
     source, model = yolo(), yolo(classes)
     name = "layers.15.conv.weight"
     before = model.get_parameter(name).unflatten(0, (3, -1)).clone()
-    weights = Weights("run", source.state_dict(), {"data": {"classes": source.classes}})
+    weights = Weights("run", source.state_dict(), source.classes)
     transfer = load_initial_weights(model, weights, classes)
 
     ours, theirs = (each.get_parameter(name).unflatten(0, (3, -1)) for each in (model, source))

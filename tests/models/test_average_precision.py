@@ -4,7 +4,7 @@ import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from halfstep.data.dataset import Objects, Split
+from halfstep.data.dataset import CROWD, DIFFICULT, NORMAL, Objects, Split
 from halfstep.data.shapes import CLASSES, generate_shapes
 from halfstep.models.average_precision import average_precision
 from halfstep.models.detector import Detections
@@ -69,16 +69,25 @@ EASY, HARD = [0, 0, 10, 10], [20, 20, 60, 60]
         (([EASY], [0.5], [0]), 1),
         (([HARD, EASY], [0.9, 0.5], [0, 0]), 1),
         (([[30, 30, 35, 35], EASY], [0.9, 0.5], [0, 0]), 0.5),  # Difficult is not a crowd.
+        (([HARD, HARD, EASY], [0.9, 0.8, 0.5], [0, 0, 0]), 1),
         (([HARD], [0.9], [0]), 0),
         (([], [], []), 0),
     ],
 )
 @pytest.mark.parametrize("cap", [100, 300])
 def test_difficult_objects_and_absent_classes_are_ignored(found, ap, cap):
-    objects = Objects(np.float32([EASY, HARD]), np.array([0, 0]), np.array([False, True]))
+    objects = Objects(np.float32([EASY, HARD]), np.array([0, 0]), np.uint8([NORMAL, DIFFICULT]))
     split = Split.gather(None, [(64, 64)], [objects])
     metrics, per_class, *_ = average_precision(
         split, ["seen", "absent"], {0: detections(*found)}, cap
     )
     assert metrics == pytest.approx({"ap": ap, "ap50": ap})
     assert list(per_class) == ["seen"]
+
+
+def test_detections_inside_a_crowd_are_ignored():
+    objects = Objects(np.float32([EASY, HARD]), np.array([0, 0]), np.uint8([NORMAL, CROWD]))
+    found = detections([[30, 30, 35, 35], [40, 40, 45, 45], EASY], [0.9, 0.8, 0.5], [0, 0, 0])
+    split = Split.gather(None, [(64, 64)], [objects])
+    assert average_precision(split, ["a"], {0: found}, 100).metrics["ap"] == pytest.approx(1)
+    assert split.targets(0).boxes.tolist() == [EASY]

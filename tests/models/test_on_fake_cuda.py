@@ -40,9 +40,10 @@ def cuda_autocast(dtype):
 
 BUILDERS = {
     **{
-        name: partial(Yolo, name, ["a", "b"], [[9, 9]] * architecture.anchor_count, 0.5, 100)
+        name: partial(Yolo, name, ["a", "b"], [[9, 9]] * len(architecture.anchors), 0.5, 100)
         for name, architecture in ARCHITECTURES.items()
     },
+    "darknet_loss": lambda: Yolo("yolov3_tiny", ["a"], [[9, 9]] * 6, 0.5, 100, loss="darknet"),
     "ssd": lambda: Ssd(["a"], "mobilenet_v1", 64, "standard", "live", stock_sizes(96), 0.5, 100),
     "ssd_frozen": lambda: Ssd(
         ["a"], "resnet18", 8, "standard", "frozen", stock_sizes(96), 0.5, 100

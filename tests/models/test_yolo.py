@@ -1,14 +1,17 @@
+import math
+
 import pytest
 import torch
 from torch.nn import functional as F
 
 from halfstep.data.batches import NO_OBJECT
-from halfstep.models.yolo import Yolo
-from halfstep.models.yolo import architectures as layers
+from halfstep.models.yolo import Yolo, layers
 from halfstep.models.yolo.anchors import anchors_cover, fit_anchors
+from halfstep.models.yolo.architectures import ARCHITECTURES
+from halfstep.models.yolo.cfg import parse_cfg
 from halfstep.models.yolo.darknet import Darknet, DarknetMaxPool
 from halfstep.models.yolo.head import HeadOutput
-from halfstep.models.yolo.loss import yolo_loss
+from halfstep.models.yolo.loss import ciou_loss, darknet_loss
 
 HEADER_BYTES = 20
 
@@ -30,34 +33,23 @@ def weights_file_bytes(modules):
 )
 def test_sizes_match_darknets_weight_files(name, first_layers, size):
     with torch.device("meta"):
-        network = Darknet(layers.ARCHITECTURES[name].layers, 85)
+        network = Darknet(ARCHITECTURES[name], 80)
     assert weights_file_bytes(list(network)[:first_layers]) == size
 
 
-def layer_from_cfg(section):
-    kind, *lines = [line for line in section.replace(" ", "").splitlines() if line[:1] not in "#"]
-    keys = dict(line.split("=") for line in lines)
-
-    def numbers(key):
-        return tuple(map(int, keys[key].split(",")))
-
-    if keys.get("activation") == "leaky" and keys["batch_normalize"] == "1":
-        return layers.Conv(*numbers("filters"), *numbers("size"), *numbers("stride"))
-    return {
-        "convolutional]": lambda: layers.HeadConv(),
-        "yolo]": lambda: layers.Head(numbers("mask")),
-        "shortcut]": lambda: layers.Shortcut(*numbers("from")),
-        "route]": lambda: layers.Route(numbers("layers")),
-        "maxpool]": lambda: layers.MaxPool(*numbers("size"), *numbers("stride")),
-        "upsample]": lambda: layers.Upsample(*numbers("stride")),
-    }[kind]()
-
-
-@pytest.mark.parametrize("name", layers.ARCHITECTURES)
+@pytest.mark.parametrize("name", ARCHITECTURES)
 def test_layer_for_layer_darknets(name, shared_data):
     cfg = (shared_data / "darknet" / "cfg" / f"{name.replace('_', '-')}.cfg").read_text()
-    expected = [layer_from_cfg(section) for section in cfg.split("[")[2:]]
-    assert layers.ARCHITECTURES[name].layers == expected
+    ours, theirs = ARCHITECTURES[name], parse_cfg(cfg, name)
+    assert ours[:3] == theirs[:3]
+
+
+@pytest.mark.parametrize(
+    ("name", "length"), [("yolov3", 75), ("yolov3_spp", 75), ("yolov3_tiny", 13)]
+)
+def test_backbones(name, length):
+    with torch.device("meta"):
+        assert Darknet(ARCHITECTURES[name], 80).backbone_length == length
 
 
 @pytest.mark.parametrize(("size", "stride"), [(2, 2), (2, 1), (5, 1), (3, 2), (4, 2)])
@@ -73,7 +65,7 @@ def test_max_pool_pads_as_darknet_does(size, stride, side):
 def test_heads_are_sized_from_the_classes(narrow_models):
     model = Yolo("yolov3", ["a", "b"], [[n, n] for n in range(1, 10)], 0.5, 100)
     heads = model(torch.zeros(2, 3, 64, 96))
-    assert [(head.stride, *head.logits.shape) for head in heads] == [
+    assert [(head.cell_size[0], *head.logits.shape) for head in heads] == [
         (32, 2, 2, 3, 3, 7),
         (16, 2, 4, 6, 3, 7),
         (8, 2, 8, 12, 3, 7),
@@ -81,21 +73,23 @@ def test_heads_are_sized_from_the_classes(narrow_models):
     assert heads[0].anchors[:, 0].tolist() == [7, 8, 9]
 
 
-def head_of(logits):
-    return HeadOutput(logits, torch.tensor([[20.0, 10.0]]), 16)
+def head_of(logits, scale_xy=2.0):
+    return HeadOutput(
+        logits, torch.tensor([[20.0, 10.0]]), torch.tensor([16.0, 16]), layers.Head((0,), scale_xy)
+    )
 
 
 def test_decoding():
     logits = torch.zeros(1, 2, 3, 1, 6)
     logits[0, 1, 2, 0, :4] = torch.tensor([100, -100, 0.0, torch.tensor(2.0).log()])
-    boxes, scores = head_of(logits).scored_boxes()
+    boxes, scores = head_of(logits).boxes()[:, :, 0], head_of(logits).scores()
     assert boxes[0, 1].tolist() == [14, 3, 34, 13]
     assert boxes[0, 5].tolist() == pytest.approx([46, -2, 66, 18])
     assert scores.unique().tolist() == [0.25]
 
 
-def loss_for(logits, boxes, labels):
-    return yolo_loss([head_of(logits)], torch.tensor([boxes]).float(), torch.tensor([labels]))
+def loss_for(logits, boxes, labels, loss=ciou_loss, scale_xy=2.0):
+    return loss([head_of(logits, scale_xy)], torch.tensor([boxes]).float(), torch.tensor([labels]))
 
 
 def test_a_truth_trains_its_own_cell_and_the_two_nearest():
@@ -106,19 +100,32 @@ def test_a_truth_trains_its_own_cell_and_the_two_nearest():
     assert (gradient[0, :, :, 0, 6] < 0).nonzero().tolist() == [[2, 0], [2, 1], [3, 1]]
 
 
-def test_spare_slots_change_nothing():
+def test_darknets_loss_by_hand():
+    logits = torch.zeros(1, 4, 4, 1, 7)
+    logits[0, 2, 0, 0, :4] = torch.tensor([9, 1.0986, 0.6931, 0])  # a neighbour that overlaps well
+    sums, count, _ = loss_for(logits, [[0, 39, 40, 49]], [1], darknet_loss, scale_xy=1)
+    half = math.log(2)  # the cross-entropy of a zero logit, and also the log of the width's ratio
+    assert count == 1
+    assert sums["box"].item() == pytest.approx((2 - 40 * 10 / 64**2) * (2 * half + half**2 / 2))
+    assert sums["objectness"].item() == pytest.approx(15 * half)
+    assert sums["class"].item() == pytest.approx(2 * half)
+
+
+@pytest.mark.parametrize("loss", [ciou_loss, darknet_loss])
+def test_spare_slots_change_nothing(loss):
     logits, box = torch.randn(1, 4, 4, 1, 7), [10, 39, 30, 49]
-    padded = loss_for(logits, [box, [0, 0, 0, 0], box], [1, NO_OBJECT, NO_OBJECT])
-    torch.testing.assert_close(padded, loss_for(logits, [box], [1]))
+    padded = loss_for(logits, [box, [0, 0, 0, 0], box], [1, NO_OBJECT, NO_OBJECT], loss)
+    torch.testing.assert_close(padded, loss_for(logits, [box], [1], loss))
 
 
 @pytest.mark.parametrize("logit", [-100.0, 0.0, 100.0])
 @pytest.mark.parametrize(
     "box", [[54, 59, 74, 69], [0, 0, 0, 0], [64, 64, 64, 64], [-2, 3, 18, 13], [0, 0, 1e4, 1e4]]
 )
-def test_extreme_logits_and_boxes_stay_finite(logit, box):
+@pytest.mark.parametrize("loss", [ciou_loss, darknet_loss])
+def test_extreme_logits_and_boxes_stay_finite(logit, box, loss):
     logits = torch.full((1, 4, 4, 1, 6), logit, requires_grad=True)
-    sums, count, _ = loss_for(logits, [box], [0])
+    sums, count, _ = loss_for(logits, [box], [0], loss)
     total = sum(sums.values())
     total.backward()
     assert count >= 1

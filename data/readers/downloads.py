@@ -27,4 +27,4 @@ def read_standard_set(name: str, root: Path) -> ImageDataset:
         ImageArray(np.asarray(part.data)).split(np.asarray(part.targets, np.int64))
         for part in parts
     )
-    return ImageDataset(f"{name} in {root}", list(parts[0].classes), train, val)
+    return ImageDataset(f"{name} in {root}", list(parts[0].classes), {"train": train, "val": val})

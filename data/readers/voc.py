@@ -1,0 +1,93 @@
+"""Pascal VOC: one XML file an image."""
+
+import re
+from xml.etree.ElementTree import Element, ParseError, fromstring
+
+from halfstep.class_names import clean_name
+from halfstep.data.dataset import DIFFICULT, NORMAL
+from halfstep.data.readers.file_index import FileIndex, nearest, split_path, written_parts
+from halfstep.data.readers.records import Box, Reading, Record, finite_number
+from halfstep.errors import InputError
+from halfstep.text_files import decode, read_bytes
+
+_MOST_BYTES = 2**24
+_MOST_DEPTH = 100
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_KINDS = dict.fromkeys(("1", "1.0", "true", "yes"), DIFFICULT)
+_KINDS |= dict.fromkeys(("0", "0.0", "false", "no", "", "unspecified"), NORMAL)
+_DECLARED_ENCODING = re.compile(rb"<\?xml[^>]{0,99}encoding\s*=\s*[\"']([\w.-]+)")
+_DECLARATION = re.compile(r"\s*<\?xml[^>]*>")
+_UNUSUAL_TAGS = re.compile(r"xmlns|<[a-z]*[A-Z]")
+
+
+def read_voc(index: FileIndex) -> Reading:
+    reading = Reading("Pascal VOC", "object")
+    for file in index.files(".xml"):
+        with reading.noting_problems():
+            root = _parse(file)
+            if root.tag == "annotation":
+                reading.records.append(_to_record(root, file, index))
+    return reading
+
+
+def _parse(file: str) -> Element:
+    raw = read_bytes(file, _MOST_BYTES)
+    # Editors change the encoding without changing the declaration, so it is only a fallback.
+    declared = _DECLARED_ENCODING.search(raw, 0, 200)
+    text = decode(raw, declared[1].decode() if declared else None)
+    if declaration := _DECLARATION.match(text):
+        text = "\n" * declaration[0].count("\n") + text[declaration.end() :]
+    # The parser gets this very text, so no encoding can hide an entity from the check.
+    if "<!ENTITY" in text or "\0" in text:
+        raise InputError(f"{file}: declares XML entities, or is not text. Remove its DOCTYPE.")
+    try:
+        root = fromstring(text)
+    except (ParseError, ValueError) as error:
+        raise InputError(f"{file}: not well-formed XML ({error}). Repair or remove it.") from None
+    level = [root]
+    for _ in range(_MOST_DEPTH):
+        if not (level := [child for element in level for child in element if len(child)]):
+            break
+    else:
+        raise InputError(f"{file}: is nested past the limit of {_MOST_DEPTH} levels.")
+    if _UNUSUAL_TAGS.search(text):
+        for element in root.iter():
+            element.tag = element.tag.rpartition("}")[2].lower()
+    return root
+
+
+def _to_record(root: Element, file: str, index: FileIndex) -> Record:
+    # Direct children only: a person's <part> boxes are not objects.
+    boxes = [_to_box(each, file, number) for number, each in enumerate(root.findall("object"), 1)]
+    stated_name = next(reversed(written_parts(root.findtext("filename", "").strip())), "")
+    # <filename> is often stale, so the file's own name comes first.
+    candidates = index.images_named(split_path(file)[1]) or index.images_named(stated_name)
+    if not candidates:
+        raise InputError(f"{file}: no image has its name. Add the image, or remove this file.")
+    width, height = (finite_number(root.findtext(f"size/{side}")) for side in ("width", "height"))
+    size = (width, height) if width and height else None
+    return Record(nearest(candidates, file, stated_name), file, boxes, size)
+
+
+def _to_box(element: Element, file: str, number: int) -> Box:
+    def problem(cause: str) -> InputError:
+        return InputError(f"{file}, object {number}: {cause}")
+
+    name, bounds = clean_name(element.findtext("name", "")), element.find("bndbox")
+    if not name:
+        raise problem("has no <name>. Give it its class.")
+    if bounds is None:
+        raise problem("has no <bndbox>. Give it one.")
+    corners = []
+    for corner in _CORNERS:
+        text = bounds.findtext(corner)
+        if (value := finite_number(text)) is None:
+            found = f"is '{text.strip()}'" if text else "is missing"
+            raise problem(f"<{corner}> {found}. It must be a number of pixels.")
+        corners.append(value)
+    flag = element.findtext("difficult", "").strip()
+    if (kind := _KINDS.get(flag.lower())) is None:
+        raise problem(f"<difficult> is '{flag}'. It must be 0 or 1.")
+    x0, y0, x1, y1 = corners
+    # Some tools keep the corners in the order in which the box was dragged.
+    return Box(name, min(x0, x1), min(y0, y1), max(x0, x1), max(y0, y1), kind, number)

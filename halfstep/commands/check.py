@@ -1,0 +1,112 @@
+"""`halfstep check`: what a dataset holds, and what is wrong with it, before any training."""
+
+import filecmp
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import combinations
+
+import numpy as np
+
+from halfstep.commands.reading import read_detection_data, read_image_data
+from halfstep.config.datasets import ImageData
+from halfstep.config.tools import CheckConfig
+from halfstep.data.dataset import DetectionDataset, Split
+from halfstep.data.image_sets import ImageDataset, ImageSplit
+from halfstep.data.readers.detection import NoLabelsError
+from halfstep.engine.run_folder import make_report_folder
+from halfstep.errors import InputError, bulleted
+from halfstep.files import write_text
+from halfstep.pictures.dataset_pictures import draw_dataset
+from halfstep.terminal import table
+
+log = logging.getLogger(__name__)
+
+
+def check(config: CheckConfig) -> int:
+    dataset = _read(config)
+    counts = {
+        name: _class_counts(split, len(dataset.classes)) for name, split in dataset.splits.items()
+    }
+    has_boxes = isinstance(dataset, DetectionDataset)
+    totals = {
+        name: {"images": len(split), "boxes": sum(counts[name]) * has_boxes}
+        for name, split in dataset.splits.items()
+    }
+    rows = [["", *totals]]
+    rows += [
+        [what, *(f"{each[what]:,}" for each in totals.values())]
+        for what in ("images", "boxes")[: 1 + has_boxes]
+    ]
+    rows += [
+        [f"  {name}", *(f"{each[at]:,}" for each in counts.values())]
+        for at, name in enumerate(dataset.classes)
+    ]
+    log.info(f"{dataset.description}\n{table(rows)}")
+
+    duplicates = _duplicates(dataset.splits) if dataset.classes else []
+    notes = list(dataset.notes)
+    if untrained := [
+        name for name, count in zip(dataset.classes, counts["train"], strict=True) if not count
+    ]:
+        notes.append(f"Classes with nothing to train on: {', '.join(untrained)}.")
+    if duplicates:
+        listing = bulleted([" = ".join(pair) for pair in duplicates])
+        notes.append(
+            f"Images duplicated across splits, which inflates scores: {len(duplicates):,}.\n{listing}"
+        )
+    for note in notes:
+        log.warning(note)
+
+    folder = make_report_folder(config.run_dir, "check")
+    summary = {
+        "classes": dataset.classes,
+        "splits": totals,
+        "per_class": {
+            name: dict(zip(dataset.classes, each, strict=True)) for name, each in counts.items()
+        },
+        "duplicates": duplicates,
+        "notes": notes,
+    }
+    write_text(folder / "summary.json", json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
+    pictures = draw_dataset(dataset, folder)
+    log.info(f"Training can start. Wrote {', '.join(['summary.json', *pictures])} to {folder}")
+    return 0
+
+
+def _read(config: CheckConfig) -> DetectionDataset | ImageDataset:
+    data = config.data
+    try:
+        return read_detection_data(data, to_train=True, decode=True)
+    except NoLabelsError as no_labels:
+        if data.annotations or data.format != "auto":
+            raise
+        shared = data.model_dump(include={"root", "val_fraction", "skip_bad"})
+        try:
+            dataset = read_image_data(
+                ImageData(name="images", **shared), to_train=True, decode=True
+            )
+        except InputError as error:
+            raise (
+                no_labels if "holds no images" in str(error) or "is a file" in str(error) else error
+            ) from None
+        if not dataset.classes:
+            dataset.notes.append("No labels were found, so only model=moco can train on this.")
+        return dataset
+
+
+def _class_counts(split: Split | ImageSplit, classes: int) -> list[int]:
+    labels = split.all_objects.labels if isinstance(split, Split) else split.labels
+    return [int(count) for count in np.bincount(labels, minlength=classes)[:classes]]
+
+
+def _duplicates(splits: Mapping[str, Split | ImageSplit]) -> list[tuple[str, str]]:
+    """Pairs of files with the same bytes, one pair for each two splits that share them."""
+    alike: dict[int, dict[str, str]] = defaultdict(dict)
+    for name, split in splits.items():
+        for index in range(len(split)):
+            if path := split.images.path(index):
+                alike[split.images.checksum(index)].setdefault(name, str(path))
+    pairs = (pair for files in alike.values() for pair in combinations(files.values(), 2))
+    return [pair for pair in pairs if filecmp.cmp(*pair, shallow=False)]

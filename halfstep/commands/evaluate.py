@@ -1,0 +1,152 @@
+"""`halfstep eval`: score any model on any dataset."""
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from halfstep.class_names import match_names
+from halfstep.commands.reading import read_detection_data, read_image_data
+from halfstep.commands.trained import Trained, load_trained
+from halfstep.commands.whole_images import validation_views
+from halfstep.commands.workload import CountedBatches
+from halfstep.config.datasets import DetectionData, ImageData
+from halfstep.config.section import chosen
+from halfstep.config.tools import EvalConfig, ModelRequest
+from halfstep.data.batches import ValidationBatches
+from halfstep.data.dataset import Split
+from halfstep.data.fitted_images import FittedImages
+from halfstep.data.image_batches import StoredImages, stored_side
+from halfstep.data.image_sets import ImageSplit
+from halfstep.data.loader import load
+from halfstep.engine.contract import Evaluator
+from halfstep.engine.evaluation import gather_findings
+from halfstep.engine.reporter import describe_evaluation
+from halfstep.engine.run_folder import make_report_folder
+from halfstep.errors import InputError
+from halfstep.files import write_text
+from halfstep.models.average_precision import DetectionEvaluator
+from halfstep.models.classifier.accuracy import AccuracyEvaluator
+from halfstep.models.detector import Detector
+from halfstep.models.moco import Moco
+from halfstep.models.moco.monitor import FeatureMonitor
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T", Split, ImageSplit)
+Prepared = tuple[CountedBatches, Evaluator, int]  # and the number of images scored
+
+
+def evaluate(config: EvalConfig, request: ModelRequest) -> int:
+    trained = load_trained(config, request)
+    data = trained.config.data
+    # A run's own data is split as the run split it; other data is taken as it is.
+    is_own = (
+        trained.weights.checkpoint and not {"data.root", "data.annotations"} & request.values.keys()
+    )
+    if not is_own and data.is_generated:
+        raise InputError("data.root is needed: the dataset to score the model on.")
+    if isinstance(data, DetectionData):
+        batches, evaluator, images = _for_detection(trained, data, config, bool(is_own))
+    else:
+        batches, evaluator, images = _for_whole_images(trained, data, config, bool(is_own))
+    folder = make_report_folder(config.run_dir, "eval")
+    log.info(f"Scoring {trained.weights.origin} on {images:,} images, in {trained.precision.name}.")
+    stream = load(
+        batches, range(len(batches)), workers=config.workers, device=trained.precision.device
+    )
+    numbered = enumerate(stream)
+    evaluation = evaluator.result(
+        gather_findings(trained.model, evaluator, numbered, trained.precision, trained.config.seed)
+    )
+    log.info(describe_evaluation(evaluation))
+    summary = {
+        "status": "finished",
+        "images": images,
+        "metrics": evaluation.metrics,
+        "per_class": evaluation.per_class,
+    }
+    write_text(folder / "summary.json", json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
+    log.info(f"Wrote {folder / 'summary.json'}")
+    return 0
+
+
+def _for_detection(
+    trained: Trained, data: DetectionData, config: EvalConfig, is_own: bool
+) -> Prepared:
+    dataset = read_detection_data(data, to_train=is_own)
+    split, (labels, names) = (
+        _choose(dataset.splits, config.split, dataset.notes),
+        _match(trained, dataset.classes),
+    )
+    objects = split.all_objects._replace(labels=labels[split.all_objects.labels])
+    is_known = objects.labels >= 0
+    offsets = np.concatenate([[0], np.cumsum(is_known)])[split.offsets]
+    split = replace(split, all_objects=objects.select(is_known), offsets=offsets)
+    assert isinstance(trained.model, Detector)
+    batches = ValidationBatches(
+        FittedImages(split.images, split.sizes, trained.canvas), config.batch_size, split
+    )
+    return batches, DetectionEvaluator(split, names, trained.model.max_detections), len(split)
+
+
+def _for_whole_images(
+    trained: Trained, data: ImageData, config: EvalConfig, is_own: bool
+) -> Prepared:
+    is_moco, size = isinstance(trained.model, Moco), chosen(trained.config.image_size)
+    dataset = read_image_data(data, to_train=is_own or is_moco)  # Neighbours need two splits.
+    split = _choose(dataset.splits, config.split, dataset.notes)
+    side = stored_side(dataset.train.sizes, size)
+    if is_moco:
+        voters = StoredImages(dataset.train, side) if dataset.classes else None
+        views = validation_views(
+            StoredImages(split, side), voters, config.batch_size, trained.config
+        )
+        return views, FeatureMonitor(dataset.classes), len(split)
+    labels, names = _match(trained, dataset.classes)
+    split = replace(split, labels=labels[split.labels])
+    views = validation_views(StoredImages(split, side), None, config.batch_size, trained.config)
+    known = np.flatnonzero(split.labels >= 0).tolist()
+    return (
+        replace(views, sources=[(views.sources[0][0], known)]),
+        AccuracyEvaluator(names),
+        len(known),
+    )
+
+
+def _choose(splits: Mapping[str, T], name: str | None, notes: list[str]) -> T:
+    for note in notes:
+        log.warning(note)
+    wanted = {"valid": "val", "validation": "val"}.get(name or "", name)
+    if len(splits) == 1 and name is None:
+        return next(iter(splits.values()))
+    if (wanted or "val") not in splits:
+        single = ", or leave split= out, since it has only one" * (len(splits) == 1)
+        raise InputError(
+            f"split={name or 'val'}: the dataset has none. Choose from {', '.join(splits)}{single}."
+        )
+    return splits[wanted or "val"]
+
+
+def _match(trained: Trained, theirs: list[str]) -> tuple["np.typing.NDArray[np.int64]", list[str]]:
+    """The model's label for each of the dataset's classes, or -1; and names for the model's."""
+    ours = trained.classes
+    matches = match_names(theirs, ours)
+    if not trained.weights.is_named and len(ours) == len(theirs):
+        log.warning(
+            "The weights name no classes, so they are taken in the dataset's order. model.names=FILE names them."
+        )
+        matches = {at: at for at in range(len(ours))}
+    if not matches:
+        raise InputError(
+            f"The model and the dataset share no class name. The model has {', '.join(ours[:5])}; "
+            f"the dataset has {', '.join(theirs[:5]) or 'none'}. Rename one side's (model.names, data.names)."
+        )
+    if unknown := [name for at, name in enumerate(theirs) if at not in matches]:
+        log.warning(f"Not scored, since the model does not know them: {', '.join(unknown)}.")
+    renamed = {label: theirs[at] for at, label in matches.items()}
+    labels = np.array([matches.get(at, -1) for at in range(len(theirs))], np.int64)
+    return labels, [renamed.get(label, name) for label, name in enumerate(ours)]

@@ -1,0 +1,83 @@
+"""The keys of the commands other than `train`."""
+
+from typing import Any, Literal, NamedTuple
+
+from halfstep.config.arguments import parse_values
+from halfstep.config.datasets import DetectionData
+from halfstep.config.groups import parse_choices
+from halfstep.config.schema import PrecisionChoice, TrainConfig
+from halfstep.config.section import Count, CountOrZero, Device, Fraction, ImageSize, Section, Text
+from halfstep.config.validation import S, Tree, set_key, validate
+
+
+class UsesModel(Section):
+    """These commands also take `model`, `model.*` and `data.*`, as `train` does."""
+
+    weights: Text
+    """A run folder, a checkpoint, a safetensors export or a darknet file."""
+    image_size: ImageSize | None = None
+    """The longest side. Null: the model's own."""
+    precision: PrecisionChoice = "auto"
+    """auto, fp32, fp16 or bf16."""
+    device: Device = "auto"
+    """auto, cpu, cuda or cuda:N."""
+
+
+class RunsBatches(UsesModel):
+    batch_size: Count = 8
+    """Images at a time."""
+    run_dir: Text | None = None
+    """The folder for the results. Null: a new one under outputs/."""
+
+
+class PredictConfig(RunsBatches):
+    source: Text
+    """An image, a folder of images, or a quoted pattern such as 'photos/*.jpg'."""
+    min_score: Fraction | None = None
+    """Leave out what scores less. Null: 0.25 for a detector; a classifier's best class."""
+    draw: bool = True
+    """Also save each image with its predictions drawn on it."""
+
+
+class EvalConfig(RunsBatches):
+    split: Text | None = None
+    """train, val or test. Null: val, or all of a dataset that has one split."""
+    workers: CountOrZero = 0
+    """Processes that read images."""
+
+
+class ExportConfig(UsesModel):
+    format: Literal["onnx", "darknet", "safetensors"]
+    """onnx, darknet or safetensors."""
+    out: Text
+    """The file to write. darknet also writes a .cfg and a .names beside it."""
+
+
+class CheckConfig(Section):
+    data: DetectionData
+    run_dir: Text | None = None
+    """The folder for the results. Null: a new one under outputs/."""
+
+
+class ModelRequest(NamedTuple):
+    """What was typed about the model and its data, to apply on top of what the weights hold."""
+
+    name: str | None
+    values: dict[str, Any]
+
+
+def read_tool_config(typed: dict[str, str], schema: type[S]) -> tuple[S, ModelRequest]:
+    borrowed = {
+        key: text for key, text in typed.items() if key.partition(".")[0] in ("model", "data")
+    }
+    own = {key: text for key, text in typed.items() if key not in borrowed}
+    name = parse_choices(borrowed).get("model")
+    values = parse_values(borrowed, TrainConfig, ["model"])
+    return validate(parse_values(own, schema), schema), ModelRequest(name, values)
+
+
+def read_check_config(typed: dict[str, str]) -> CheckConfig:
+    tree: Tree = {"data": {"name": "detection"}}
+    for key, value in parse_values(typed, CheckConfig).items():
+        set_key(tree, key, value)
+    return validate(tree, CheckConfig)

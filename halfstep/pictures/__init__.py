@@ -1,0 +1,1 @@
+"""Drawing: labels on images, charts, and the report page. Internal."""

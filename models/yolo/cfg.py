@@ -1,0 +1,273 @@
+"""Reading and writing darknet's cfg files."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from halfstep.errors import InputError
+from halfstep.models.yolo import layers as kinds
+from halfstep.models.yolo.darknet import ACTIVATIONS
+from halfstep.models.yolo.layers import Anchors, Architecture, Layer, inputs_of
+from halfstep.models.yolo.shapes import LayerError, trace_shapes
+
+WRITTEN_BY_US = "# Exported by halfstep."
+MOST_LAYERS = 2_000
+_MOST_CHANNELS = 65_536
+_MOST_SIDE = 16_384
+_MOST_KERNEL = 64
+_MOST_PARAMETERS = 10**9
+_MOST_MAP_VALUES = 2**31
+_SPELLINGS = {"conv": "convolutional", "max": "maxpool", "avg": "avgpool", "network": "net"}
+# Keys that change a layer's output, and that we do not implement, with their harmless value.
+_UNSUPPORTED = {
+    "net": {"channels": "3"},
+    "convolutional": {
+        **dict.fromkeys(("xnor", "binary", "bin_output", "flipped", "antialiasing", "cbn"), "0"),
+        **dict.fromkeys(("sway", "rotate", "stretch", "stretch_sway", "coordconv", "deform"), "0"),
+        **dict.fromkeys(("dontload", "dontloadscales", "numload"), "0"),
+        "dilation": "1",
+        "share_index": "",
+    },
+    "maxpool": {"maxpool_depth": "0", "antialiasing": "0"},
+    "shortcut": {"weights_type": "none", "alpha": "1", "beta": "1"},
+    "upsample": {"scale": "1"},
+    "scale_channels": {"scale_wh": "0", "activation": "linear"},
+    "yolo": {"new_coords": "0"},
+}
+
+
+@dataclass
+class _Section:
+    origin: str
+    kind: str
+    line: int
+    entries: dict[str, tuple[str, int]] = field(default_factory=dict)  # key → its text and line
+
+    def error(self, cause: str, key: str = "") -> InputError:
+        line = self.entries[key][1] if key in self.entries else self.line
+        return InputError(f"{self.origin}, line {line}: {cause}.")
+
+    def text(self, key: str, default: str) -> str:
+        return self.entries.get(key, (default, 0))[0]
+
+    def numbers(self, key: str, low: float, high: float, default: str = "") -> list[float]:
+        try:
+            values = [float(each) for each in self.text(key, default).split(",") if each]
+        except ValueError:
+            values = []
+        if not values or not all(low <= value <= high for value in values):
+            raise self.error(
+                f"[{self.kind}] needs {key}= with numbers from {low:g} to {high:g}", key
+            )
+        return values
+
+    def integers(self, key: str, low: int, high: int, default: str = "") -> tuple[int, ...]:
+        values = self.numbers(key, low, high, default)
+        if not all(value.is_integer() for value in values):
+            raise self.error(f"{key} must be whole", key)
+        return tuple(map(int, values))
+
+    def integer(self, key: str, default: object, high: int, low: int = 1) -> int:
+        return self.integers(key, low, high, str(default))[0]
+
+    def activation(self, default: str) -> str:
+        if (name := self.text("activation", default)) not in ACTIVATIONS:
+            raise self.error(
+                f"activation={name} is not one of {', '.join(ACTIVATIONS)}", "activation"
+            )
+        return name
+
+    def refuse_unless(self, key: str, harmless: object) -> None:
+        if self.text(key, str(harmless)).removesuffix(".0") != str(harmless):
+            raise self.error(
+                f"{key}={self.text(key, '')} changes the output, and is not supported", key
+            )
+
+
+def parse_cfg(text: str, origin: str, size: tuple[int, int] | None = None) -> Architecture:
+    """Checked at `size`, a width and height, or else at the cfg's own."""
+    net, *sections = _sections(text, origin)
+    own_size = (net.integer("width", "", _MOST_SIDE), net.integer("height", "", _MOST_SIDE))
+    layers = [_layer(section) for section in sections]
+    heads = [number for number, layer in enumerate(layers) if isinstance(layer, kinds.Head)]
+    if not heads:
+        raise InputError(
+            f"{origin}: has no [yolo] layer, so it is not a detector that halfstep can build."
+        )
+    anchors: Anchors = []
+    for number in heads:
+        head, before = layers[number], layers[number - 1]
+        assert isinstance(head, kinds.Head)
+        if number == 0 or not isinstance(before, kinds.Conv) or before.norm or before.groups > 1:
+            raise sections[number].error(
+                "[yolo] must follow a convolution without batch norm or groups"
+            )
+        layers[number - 1] = replace(before, filters=None)
+        own = _anchors(sections[number])
+        if max(head.anchors) >= len(own):
+            raise sections[number].error(f"mask names an anchor past the {len(own)} listed", "mask")
+        # Heads nearly always repeat one list. Where one does not, its own joins the end.
+        start = 0 if anchors[: len(own)] == own else len(anchors)
+        anchors += own if start or not anchors else []
+        layers[number] = replace(head, anchors=tuple(start + at for at in head.anchors))
+    architecture = Architecture(
+        layers, anchors, sections[heads[0]].integer("classes", 20, _MOST_CHANNELS), own_size
+    )
+    _check_shapes(architecture, sections, heads, size or own_size)
+    return architecture
+
+
+def _sections(text: str, origin: str) -> list[_Section]:
+    sections: list[_Section] = []
+    for number, raw in enumerate(text.splitlines(), start=1):
+        line = "".join(raw.partition("#")[0].split())
+        if line.startswith("[") and line.endswith("]"):
+            kind = line[1:-1].lower()
+            sections.append(_Section(origin, _SPELLINGS.get(kind, kind), number))
+            if len(sections) > MOST_LAYERS + 1:
+                raise sections[-1].error(f"is past the limit of {MOST_LAYERS:,} layers")
+        elif line and not line.startswith(";"):
+            key, equals, value = line.partition("=")
+            if not equals or not sections:
+                raise InputError(
+                    f"{origin}, line {number}: '{raw[:60]}' is not a [section] or a key=value in one."
+                )
+            sections[-1].entries.setdefault(key.lower(), (value, number))  # The first one counts.
+    if not sections or sections[0].kind != "net":
+        raise InputError(f"{origin}: does not start with [net], so it is not a darknet cfg.")
+    for section in sections:
+        for key, harmless in _UNSUPPORTED.get(section.kind, {}).items():
+            section.refuse_unless(key, harmless)
+    return sections
+
+
+def _layer(section: _Section) -> Layer:
+    def sources(key: str) -> tuple[int, ...]:
+        return section.integers(key, -MOST_LAYERS, MOST_LAYERS)
+
+    stride = section.integer("stride", 2 if section.kind == "upsample" else 1, _MOST_KERNEL)
+    for key in ("stride_x", "stride_y"):
+        section.refuse_unless(key, stride)
+    groups = section.integer("groups", 1, _MOST_CHANNELS)
+    match section.kind:
+        case "convolutional":
+            size = section.integer("size", 1, _MOST_KERNEL)
+            padding = section.integer("padding", 0, _MOST_KERNEL, low=0)
+            is_usual = section.integer("pad", 0, _MOST_KERNEL, low=0) or padding == size // 2
+            norm = bool(section.integer("batch_normalize", 0, 1, low=0))
+            filters = section.integer("filters", 1, _MOST_CHANNELS)
+            activation = section.activation("logistic")
+            return kinds.Conv(
+                filters, size, stride, norm, activation, groups, None if is_usual else padding
+            )
+        case "yolo":
+            every = ",".join(map(str, range(section.integer("num", 1, 1000))))
+            scale = section.numbers("scale_x_y", 0.5, 4, "1")[0]
+            ignore_iou = section.numbers("ignore_thresh", 0, 1, "0.5")[0]
+            return kinds.Head(section.integers("mask", 0, 1000, every), scale, ignore_iou)
+        case "shortcut":
+            return kinds.Shortcut(sources("from"), section.activation("linear"))
+        case "route":
+            return kinds.Route(
+                sources("layers"), groups, section.integer("group_id", 0, groups - 1, low=0)
+            )
+        case "scale_channels":
+            return kinds.ScaleChannels(sources("from")[0])
+        case "maxpool":
+            size = section.integer("size", stride, _MOST_KERNEL)
+            section.refuse_unless("padding", size - 1)
+            return kinds.MaxPool(size, stride)
+        case "avgpool":
+            return kinds.AvgPool()
+        case "upsample":
+            return kinds.Upsample(stride)
+        case "dropout":
+            return kinds.Dropout(section.numbers("probability", 0, 1, "0.2")[0])
+    raise section.error(
+        f"[{section.kind}] is not supported. These are: convolutional, shortcut, route, maxpool, "
+        "avgpool, upsample, dropout, scale_channels and yolo"
+    )
+
+
+def _anchors(section: _Section) -> Anchors:
+    values = section.numbers("anchors", 0.001, _MOST_SIDE)
+    if len(values) % 2:
+        raise section.error("anchors must be pairs of width and height", "anchors")
+    return list(zip(values[::2], values[1::2], strict=True))
+
+
+def _check_shapes(
+    architecture: Architecture, sections: list[_Section], heads: list[int], size: tuple[int, int]
+) -> None:
+    try:
+        shapes = trace_shapes(architecture.layers, architecture.classes, size)
+    except LayerError as error:
+        section = sections[error.number]
+        raise section.error(
+            f"at {size[0]}×{size[1]} pixels, this [{section.kind}] {error}"
+        ) from None
+    parameters = 0
+    for number, layer in enumerate(architecture.layers):
+        if isinstance(layer, kinds.Conv):
+            parameters += (
+                shapes[number - 1].channels
+                * shapes[number].channels
+                * layer.size**2
+                // layer.groups
+            )
+        if parameters > _MOST_PARAMETERS or math.prod(shapes[number][:3]) > _MOST_MAP_VALUES:
+            raise sections[number].error(
+                "is past the limit of a billion weights, or of 2 billion values a map"
+            )
+        if any(source in heads for source in inputs_of(number, layer)):
+            raise sections[number].error(
+                "reads the output of a [yolo] layer, which is not supported"
+            )
+
+
+def write_cfg(architecture: Architecture, *, letterbox: bool) -> str:
+    """A cfg for inference, in the spelling that darknet and OpenCV both read."""
+    width, height = architecture.input_size
+    net = {"batch": 1, "subdivisions": 1, "width": width, "height": height, "channels": 3}
+    sections = [("net", net | {"letter_box": int(letterbox)})]
+    shapes = trace_shapes(architecture.layers, architecture.classes, architecture.input_size)
+    sections += [
+        _keys(layer, shapes[n].channels, architecture)
+        for n, layer in enumerate(architecture.layers)
+    ]  # type: ignore[misc]
+    blocks = [
+        "\n".join([f"[{kind}]", *(f"{k}={v}" for k, v in keys.items())]) for kind, keys in sections
+    ]
+    return "\n\n".join([WRITTEN_BY_US, *blocks]) + "\n"
+
+
+def _keys(layer: Layer, channels: int, architecture: Architecture) -> tuple[str, dict[str, object]]:
+    def listed(values: Sequence[float]) -> str:
+        return ",".join(f"{value:g}" for value in values)
+
+    keys: dict[str, object]
+    match layer:
+        case kinds.Conv():
+            keys = {"batch_normalize": int(layer.norm), "filters": channels, "groups": layer.groups}
+            keys |= {"size": layer.size, "stride": layer.stride, "activation": layer.activation}
+            return "convolutional", keys | (
+                {"pad": 1} if layer.padding is None else {"padding": layer.padding}
+            )
+        case kinds.Head():
+            anchors = listed([side for anchor in architecture.anchors for side in anchor])
+            keys = {
+                "mask": listed(layer.anchors),
+                "anchors": anchors,
+                "classes": architecture.classes,
+            }
+            keys |= {"num": len(architecture.anchors), "scale_x_y": f"{layer.scale_xy:g}"}
+            return "yolo", keys | {"ignore_thresh": layer.ignore_iou}
+        case kinds.Shortcut():
+            return "shortcut", {"from": listed(layer.sources), "activation": layer.activation}
+        case kinds.Route():
+            keys = {"groups": layer.groups, "group_id": layer.group} if layer.groups > 1 else {}
+            return "route", {"layers": listed(layer.sources), **keys}
+        case kinds.ScaleChannels():
+            return "scale_channels", {"from": layer.source}
+        case _:  # The others' fields have darknet's names.
+            return type(layer).__name__.lower(), vars(layer)

@@ -1,0 +1,108 @@
+"""Following channels and sizes through a list of layers, without building it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from halfstep.models.yolo.layers import (
+    AvgPool,
+    Conv,
+    Head,
+    Layer,
+    MaxPool,
+    Route,
+    ScaleChannels,
+    Shortcut,
+    Upsample,
+    inputs_of,
+)
+
+BOX_VALUES = ("x", "y", "width", "height", "objectness")
+
+
+class Shape(NamedTuple):
+    channels: int
+    width: int
+    height: int
+    stride: float
+
+
+class LayerError(ValueError):
+    def __init__(self, number: int, cause: str) -> None:
+        super().__init__(cause)
+        self.number = number
+
+
+def trace_shapes(layers: Sequence[Layer], classes: int, size: tuple[int, int]) -> dict[int, Shape]:
+    """Each layer's output for an image of that width and height, which is entry -1."""
+    shapes = {-1: Shape(3, *size, 1)}
+    for number, layer in enumerate(layers):
+        sources = inputs_of(number, layer)
+        if not all(source in shapes and (source >= 0 or number == 0) for source in sources):
+            raise LayerError(number, "reads a layer that does not come before it")
+        following = layers[number + 1] if number + 1 < len(layers) else None
+        head_width = (
+            len(following.anchors) * (len(BOX_VALUES) + classes)
+            if isinstance(following, Head)
+            else 0
+        )
+        try:
+            shapes[number] = _output(layer, [shapes[source] for source in sources], head_width)
+        except ValueError as cause:
+            raise LayerError(number, str(cause)) from None
+    return shapes
+
+
+def backbone_length(layers: Sequence[Layer], shapes: dict[int, Shape]) -> int:
+    """Darknet-53's 75 layers and tiny's 13, by a rule that suits other networks too.
+
+    The backbone ends with its last shortcut before the first head, or else with its widest layer.
+    """
+    before = range(next(n for n, layer in enumerate(layers) if isinstance(layer, Head)) - 1)
+    coarsest = [n for n in before if shapes[n].stride == max(shapes[m].stride for m in before)]
+    shortcuts = [n for n in coarsest if isinstance(layers[n], Shortcut)]
+    convolutions = [n for n in coarsest if isinstance(layers[n], Conv)]
+    return 1 + (
+        shortcuts[-1]
+        if shortcuts
+        else max(convolutions, key=lambda n: shapes[n].channels, default=-1)
+    )
+
+
+def _output(layer: Layer, inputs: list[Shape], head_width: int) -> Shape:
+    channels, *sides, stride = inputs[0]
+    if isinstance(layer, Shortcut | Route) and any(each[1:3] != inputs[0][1:3] for each in inputs):
+        sizes = " and ".join(f"{each.width}×{each.height}" for each in inputs)
+        raise ValueError(f"joins maps of different sizes, {sizes}")
+    match layer:
+        case Conv():
+            filters = layer.filters or head_width
+            if channels % layer.groups or filters % layer.groups:
+                raise ValueError(
+                    f"cannot split {channels} and {filters} channels into {layer.groups} groups"
+                )
+            sides = [
+                (side + 2 * layer.padded_by - layer.size) // layer.stride + 1 for side in sides
+            ]
+            channels, stride = filters, stride * layer.stride
+        case MaxPool():
+            sides, stride = (
+                [(side - 1) // layer.stride + 1 for side in sides],
+                stride * layer.stride,
+            )
+        case Upsample():
+            sides, stride = [side * layer.stride for side in sides], stride / layer.stride
+        case AvgPool():
+            sides = [1, 1]
+        case Route():
+            if any(each.channels % layer.groups for each in inputs):
+                raise ValueError(f"cannot split its inputs' channels into {layer.groups} groups")
+            channels = sum(each.channels for each in inputs) // layer.groups
+        case ScaleChannels():
+            if inputs[0][:3] != (inputs[1].channels, 1, 1):
+                raise ValueError(
+                    f"needs one value for each of {inputs[1].channels} channels before it"
+                )
+            return inputs[1]
+    if min(sides) < 1:
+        raise ValueError("has nothing left of the image")
+    return Shape(channels, int(sides[0]), int(sides[1]), stride)

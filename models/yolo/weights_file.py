@@ -1,0 +1,102 @@
+"""Darknet's weights files: a header, then every convolution's floats in the cfg's order."""
+
+import math
+import struct
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from halfstep.errors import InputError
+from halfstep.models.yolo.layers import Architecture, Conv
+from halfstep.models.yolo.shapes import trace_shapes
+
+_VERSION = struct.Struct("<3i")
+_MOST_CLASSES = 20_000
+_NORM_ORDER = ("bias", "weight", "running_mean", "running_var")
+
+Layout = list[dict[str, tuple[int, ...]]]  # for each convolution, its tensors' shapes in order
+
+
+def is_darknet_file(path: Path) -> bool:
+    """By its version numbers, which no other format of weights starts with."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(_VERSION.size)
+    except OSError:
+        return False
+    return len(start) == _VERSION.size and all(0 <= n < 100 for n in _VERSION.unpack(start))
+
+
+def read_weights_file(
+    path: Path, architecture: Architecture
+) -> tuple[dict[str, Tensor], int | None]:
+    """The tensors, and the classes of the file's heads: None where it ends before the last one."""
+    content = bytearray(path.read_bytes())
+    major, minor, _ = _VERSION.unpack_from(content)
+    header = _VERSION.size + (8 if major * 10 + minor >= 2 else 4)  # with the images seen
+    floats, spare_bytes = divmod(len(content) - header, 4)
+    classes = _classes_of(architecture, floats)
+    layout = _layout(architecture, classes or architecture.classes)
+    ends = list(accumulate(map(_floats, layout)))
+    if floats not in ends or spare_bytes:
+        raise InputError(f"{path}: {_misfit(floats, ends, layout)}")
+    values = torch.from_numpy(
+        np.frombuffer(content, "<f4", offset=header).astype(np.float32, copy=False)
+    )
+    shapes = {
+        name: shape for layer in layout[: ends.index(floats) + 1] for name, shape in layer.items()
+    }
+    pieces = values.split([math.prod(shape) for shape in shapes.values()])
+    return {
+        name: piece.view(shapes[name]) for name, piece in zip(shapes, pieces, strict=True)
+    }, classes
+
+
+def weights_file_chunks(
+    architecture: Architecture, tensors: Mapping[str, Tensor], seen: int
+) -> Iterator[bytes]:
+    yield _VERSION.pack(0, 2, 5) + struct.pack("<q", seen)
+    for layer in _layout(architecture, architecture.classes):
+        for name in layer:
+            yield tensors[name].cpu().numpy().astype("<f4").tobytes()
+
+
+def _layout(architecture: Architecture, classes: int) -> Layout:
+    shapes = trace_shapes(architecture.layers, classes, architecture.input_size)
+    layout = []
+    for number, layer in enumerate(architecture.layers):
+        if isinstance(layer, Conv):
+            outputs, inputs = shapes[number].channels, shapes[number - 1].channels // layer.groups
+            vectors = [f"norm.{name}" for name in _NORM_ORDER] if layer.norm else ["conv.bias"]
+            tensors: dict[str, tuple[int, ...]] = dict.fromkeys(vectors, (outputs,))
+            tensors["conv.weight"] = (outputs, inputs, layer.size, layer.size)
+            layout.append({f"layers.{number}.{name}": shape for name, shape in tensors.items()})
+    return layout
+
+
+def _floats(layer: dict[str, tuple[int, ...]]) -> int:
+    return sum(map(math.prod, layer.values()))
+
+
+def _classes_of(architecture: Architecture, floats: int) -> int | None:
+    """From the length, since a cfg edited for new classes is usually given the old weights."""
+    one, two = (sum(map(_floats, _layout(architecture, classes))) for classes in (1, 2))
+    more, rest = divmod(floats - one, two - one)
+    return 1 + more if not rest and 0 <= more < _MOST_CLASSES else None
+
+
+def _misfit(floats: int, ends: list[int], layout: Layout) -> str:
+    if floats >= ends[-1]:
+        return (
+            f"has {floats - ends[-1]:,} floats left over after the network's last layer. It was "
+            "made for another cfg: give that one as model.cfg."
+        )
+    layer = next(each for each, end in zip(layout, ends, strict=True) if end >= floats)
+    return (
+        f"ends in the middle of layer {next(iter(layer)).split('.')[1]}. It is cut short, or was "
+        "made for another cfg: get it again, or give that cfg as model.cfg."
+    )
