@@ -3,11 +3,13 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 VIEW := $(VENV)/view
+PEERS := $(VENV)/peers
+SITE := import site; print(site.getsitepackages()[0])
 
-.PHONY: help setup train test lint bench soak gpu-check
+.PHONY: help setup train test lint bench soak gpu-check gpu-recipes
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-10s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' Makefile
 
 setup: $(VENV)/installed ## Create .venv, and install halfstep and its tools in it
 
@@ -20,7 +22,7 @@ train: setup ## Train YOLOv3 in fp16 on the built-in, generated data
 	$(BIN)/python train.py model=yolov3 precision=fp16 $(ARGS)
 
 test: setup ## Run the tests
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n auto $(ARGS)
 
 # mypy and import-linter need the package in its installed shape, so it is linked together.
 lint: setup ## Run ruff, mypy and import-linter
@@ -32,12 +34,26 @@ lint: setup ## Run ruff, mypy and import-linter
 	cd $(VIEW) && ../bin/mypy --config-file ../../pyproject.toml --cache-dir ../mypy-cache -p halfstep -p benchmarks -m train
 	cd $(VIEW) && ../bin/lint-imports --no-cache --no-logo ../../pyproject.toml
 
-bench: setup ## Measure the speed targets on this machine
-	$(BIN)/python -m benchmarks.speed $(ARGS)
+# The peers see .venv's packages behind their own, so that every side runs the same torch.
+# Ultralytics' OpenCV needs a display library; .venv's headless one takes its place.
+$(PEERS)/installed: benchmarks/peers.txt $(VENV)/installed
+	$(PYTHON) -m venv $(PEERS)
+	$(BIN)/python -c '$(SITE)' > "$$($(PEERS)/bin/python -c '$(SITE)')/halfstep.pth"
+	$(PEERS)/bin/pip install --quiet --requirement benchmarks/peers.txt
+	$(PEERS)/bin/pip uninstall --quiet --yes opencv-python
+	touch $@
+
+bench: $(PEERS)/installed ## Measure the speed targets against the peers
+	$(BIN)/python -m benchmarks.speed --peers-python $(PEERS)/bin/python $(ARGS)
 
 soak: setup ## Kill a run 50 times, and check that it ends at the unbroken run's weights
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-# Without a .venv this uses $(PYTHON) as it is, so that it needs no network.
+# Without a .venv these use $(PYTHON) as it is, so that they install nothing.
+AT_HAND := $(if $(wildcard $(VENV)/installed),$(BIN)/python,$(PYTHON))
+
 gpu-check: ## Run the guarantees and a short benchmark on a GPU, and write one report
-	$(if $(wildcard $(VENV)/installed),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+	$(AT_HAND) -m benchmarks.gpu_check $(ARGS)
+
+gpu-recipes: ## Train MoCo's CIFAR-10 recipe to its end on a GPU; repeat it to resume
+	$(AT_HAND) train.py experiment=moco_cifar10 device=cuda resume=auto run_dir=outputs/moco_cifar10 $(ARGS)

@@ -19,7 +19,13 @@ import torch
 _RECIPE = (
     *("model=yolov3_tiny", "precision=fp16", "accumulation=x2", "image_size=64", "batch_size=4"),
     *("data.generated.train_images=11", "data.generated.val_images=4", "data.augment.mosaic=0.5"),
-    *("freeze=gradual", "checkpoint.every_steps=2", "deterministic=true", "resume=auto"),
+    *(
+        "freeze=gradual",
+        "checkpoint.every_steps=2",
+        "deterministic=true",
+        "resume=auto",
+        "plots=false",
+    ),
 )
 _TIMINGS = ("images_per_second", "peak_memory_gib")
 

@@ -30,9 +30,11 @@ class TrainingBatches:
         """`images` (N, H, W, 3) uint8, `colour_maps` (N, 3, 4), and padded `boxes` and `labels`."""
         canvases = self.other_scales or [self.augmenter.images.canvas]
         canvas = canvases[
-            self.order.batch_generator(step // _STEPS_PER_SCALE).integers(len(canvases))
+            int(self.order.batch_generator(step // _STEPS_PER_SCALE).integers(len(canvases)))
         ]
         samples = [self.augmenter.sample(index, rng, canvas) for index, rng in self.order.at(step)]
+        if not samples:
+            return {}
         pixels, boxes, labels, colour_maps, cropped_boxes = zip(*samples, strict=True)
         return {
             "images": torch.from_numpy(np.stack(pixels)),

@@ -67,6 +67,8 @@ class AugmentedViews:
 
     def __getitem__(self, step: int) -> dict[str, Tensor]:
         indices = self.order.indices(step)
+        if not len(indices):
+            return {}
         uniforms = self.order.uniforms(step, self.views_per_image * UNIFORMS_PER_VIEW)
         sizes = self.stored.split.sizes[indices].repeat(self.views_per_image, axis=0)
         views = draw_views(sizes, uniforms.reshape(-1, UNIFORMS_PER_VIEW), self.settings)

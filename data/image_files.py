@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from halfstep.errors import InputError, first_line
 from halfstep.text_files import StrPath
@@ -58,7 +58,7 @@ def read_image(path: StrPath, at_least: Size | None = None) -> Image.Image:
     """Decode a file. With `at_least`, a large JPEG may come back smaller, which is much faster."""
     with _opened(path) as (_, image):
         if at_least is not None:
-            image.draft(None, at_least[::-1] if _orientation(image) in QUARTER_TURNS else at_least)  # type: ignore[arg-type]
+            image.draft(None, at_least[::-1] if _orientation(image) in QUARTER_TURNS else at_least)
         return upright_rgb(image)
 
 
@@ -71,9 +71,7 @@ def _opened(path: StrPath) -> Iterator[tuple[BinaryIO, Image.Image]]:
         raise InputError(f"{path}: is over the limit of 178 million pixels. Shrink it.") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         cause = (
-            "not a known format"
-            if isinstance(error, Image.UnidentifiedImageError)
-            else first_line(error)
+            "not a known format" if isinstance(error, UnidentifiedImageError) else first_line(error)
         )
         raise InputError(
             f"{path}: cannot be read as an image ({cause}). Replace or remove it."

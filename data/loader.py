@@ -5,8 +5,9 @@ import os
 import signal
 import threading
 import warnings
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from typing import Protocol, runtime_checkable
 
 import torch
@@ -14,6 +15,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from halfstep.errors import InputError
+
+Loaded = dict[str, Tensor] | InputError
 
 
 class Batches(Protocol):
@@ -42,27 +45,44 @@ def load(
             generator=torch.Generator(),  # or it would draw from the global one
         )
         loading = iter(loader)
+    finisher = batches if isinstance(batches, FinishedOnDevice) else None
     try:
-        for number, batch in zip(numbers, loading, strict=True):
+        arriving = _copied_ahead(loading, device) if device.type == "cuda" else loading
+        for number, batch in zip(numbers, arriving, strict=True):
             if isinstance(batch, InputError):
                 raise batch
-            if isinstance(batches, FinishedOnDevice):
-                moved = {name: each.to(device, non_blocking=True) for name, each in batch.items()}
-                batch = batches.finish(moved, number)
-            yield batch
+            yield finisher.finish(batch, number) if finisher and batch else batch
     finally:
         # Workers ignore SIGTERM, so any left to the interpreter's exit would hang it.
         if loader.num_workers:
             loading._shutdown_workers()  # type: ignore[attr-defined]
 
 
+def _copied_ahead(batches: Iterable[Loaded], device: torch.device) -> Iterator[Loaded]:
+    """Each batch travels to the GPU on a side stream while the one before it is used."""
+    side = torch.cuda.Stream(device)
+
+    def send(batch: Loaded) -> tuple[Loaded, torch.cuda.Event]:
+        if not isinstance(batch, InputError):
+            with torch.cuda.stream(side):
+                batch = {name: each.to(device, non_blocking=True) for name, each in batch.items()}
+        return batch, side.record_event()
+
+    for (batch, arrival), _ in pairwise(chain(map(send, batches), [send({})])):
+        main = torch.cuda.current_stream(device)
+        main.wait_event(arrival)
+        for tensor in () if isinstance(batch, InputError) else batch.values():
+            tensor.record_stream(main)  # or its memory could be reused while it is still read
+        yield batch
+
+
 @dataclass
-class _InputErrorsAsValues(Dataset[dict[str, Tensor] | InputError]):
+class _InputErrorsAsValues(Dataset[Loaded]):
     """DataLoader would paste a worker's traceback into the message."""
 
     batches: Batches
 
-    def __getitem__(self, number: int) -> dict[str, Tensor] | InputError:
+    def __getitem__(self, number: int) -> Loaded:
         try:
             return self.batches[number]
         except InputError as error:

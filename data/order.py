@@ -7,6 +7,8 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from halfstep.shares import boundary
+
 _ORDER_STREAM, _SAMPLE_STREAM, _BATCH_STREAM = 1, 2, 3
 
 
@@ -20,12 +22,20 @@ class Order:
     samples: int
     batch_size: int
     seed: int
+    rank: int = 0
+    processes: int = 1
 
     @property
     def steps_per_epoch(self) -> int:
         return math.ceil(self.samples / self.batch_size)
 
     def indices(self, step: int) -> NDArray[np.int64]:
+        """This process's share of the batch, which may be empty."""
+        whole = self.whole_batch(step)
+        start, end = (boundary(len(whole), self.rank + each, self.processes) for each in (0, 1))
+        return whole[start:end]
+
+    def whole_batch(self, step: int) -> NDArray[np.int64]:
         epoch, place = divmod(step, self.steps_per_epoch)
         start = place * self.batch_size
         return _shuffled(self.samples, self.seed, epoch)[start : start + self.batch_size]

@@ -59,7 +59,7 @@ def _render(images: Tensor, views: Tensor, side: int, operations: Sequence[int])
 def _filter(pixels: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """A separable filter as two products, with (N, outputs, inputs) weights each way."""
     narrowed = torch.bmm(pixels.flatten(1, 2), columns.mT).unflatten(1, (3, -1))
-    return rows[:, None] @ narrowed
+    return torch.matmul(rows[:, None], narrowed)
 
 
 def _resampling(start: Tensor, extent: Tensor, inputs: int, outputs: int) -> Tensor:
@@ -82,7 +82,7 @@ def _gaussian(sigma: Tensor, side: int) -> Tensor:
 
 def _grey(pixels: Tensor) -> Tensor:
     red, green, blue = pixels.split(1, dim=1)
-    return (0.299 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
+    return torch.mul(red, 0.299).add_(green, alpha=0.587).add_(blue, alpha=0.114)
 
 
 def _turn_hue(pixels: Tensor, turns: Tensor) -> Tensor:
@@ -93,6 +93,6 @@ def _turn_hue(pixels: Tensor, turns: Tensor) -> Tensor:
     # The way round the colour hexagon from red, and then in which direction.
     from_red = ((high - red) + (green - low) + (blue - low)).div_(chroma + 1e-6)
     hue = from_red.copysign_(green - blue).add_(6 * turns)
-    apart = (hue - 2 * torch.arange(3, device=pixels.device)[:, None, None]).div_(6)
+    apart = torch.sub(hue, 2 * torch.arange(3, device=pixels.device)[:, None, None]).div_(6)
     apart = apart.sub_(apart.round()).abs_()  # in turns, from each channel's own hue
     return apart.mul_(-6).add_(2).clamp_(0, 1).mul_(chroma).add_(low)

@@ -30,7 +30,8 @@ def _split(stream: int, count: int) -> ImageSplit:
             np.sin(np.hypot(x, y)),
             np.sin(x),
         )
-        base, swing = rng.uniform(50, 205, 3), rng.uniform(15, 50, 3)
+        # Colours vary no more than MoCo's jitter does, or it would learn them and nothing else.
+        base, swing = rng.uniform(95, 160) + rng.uniform(-4, 4, 3), rng.uniform(20, 40)
         noise = rng.normal(0, _NOISE, (_SIDE, _SIDE, 3))
         pixels[index] = (base + swing * waves[label][..., None] + noise).clip(0, 255)
     return ImageArray(pixels).split(labels)

@@ -56,7 +56,7 @@ def draw_views(
     )
     jitters, greys, blurs, sigma = rest.T
     views = centre_views(sizes, 1)
-    start, extent = views[:, LEFT : TOP + 1], views[:, WIDTH : HEIGHT + 1]
+    start, extent = np.hsplit(views[:, LEFT : HEIGHT + 1].astype(np.float64), 2)
     if settings.min_area < 1:
         start, extent = _random_crops(sizes, tries, place, settings.min_area)
     reach = np.round(settings.shift * extent * sizes)  # in whole pixels, as padding and cropping is
@@ -77,7 +77,7 @@ def draw_views(
 
 def _random_crops(
     sizes: NDArray[np.int64], tries: Floats, place: Floats, min_area: float
-) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+) -> tuple[Floats, Floats]:
     """The first of ten random areas and aspects that fits, or else the centre."""
     area, aspect = np.split(tries, 2, axis=1)
     area = sizes.prod(axis=1, keepdims=True) * (min_area + (1 - min_area) * area)

@@ -31,6 +31,27 @@ class BufferSnapshot:
         buffers = self._buffers()
         return [buffers[index] for index in self._watched]
 
+    def changes(self, *, with_counters: bool) -> list[Tensor]:
+        """Since `take`, in fp32: of the watched buffers, then of the integer ones or zeros."""
+        buffers = self._buffers()
+        floats = [(buffers[at] - self._copies[at]).float() for at in self._watched]
+        counters = range(self._floats, len(buffers))
+        return floats + [
+            (buffers[at].long() - self._copies[at].long()).float() * with_counters
+            for at in counters
+        ]
+
+    @torch.no_grad()
+    def apply_changes(self, changes: list[Tensor], averaged_over: int) -> None:
+        """Replace this process's changes with the sums that all processes made of theirs."""
+        buffers = self._buffers()
+        for at, change in zip(
+            [*self._watched, *range(self._floats, len(buffers))], changes, strict=True
+        ):
+            buffers[at].copy_(
+                self._copies[at] + (change / averaged_over if at < self._floats else change.long())
+            )
+
     def _buffers(self) -> list[Tensor]:
         return [getattr(module, name) for module, name in self._slots]
 

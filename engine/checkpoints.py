@@ -45,7 +45,8 @@ class Checkpoints:
         self._writer = ThreadPoolExecutor(max_workers=1)
         self._writing: Future[str | None] | None = None
         self._last_moment, self._last_time = self._moment(), time.monotonic()
-        folder.remove_partial_files()
+        if policy.enabled:
+            folder.remove_partial_files()
 
     def save_if_due(self) -> None:
         """Holds training up only to copy the state, and for a save that is still being written."""

@@ -36,6 +36,10 @@ class Model(nn.Module, ABC):
     def after_update(self, carried: list[Tensor]) -> None:
         """Runs once after each committed update, with the micro-batches' `carry` in order."""
 
+    def metrics(self, batch: Batch) -> dict[str, Tensor]:
+        """For `fit`: one value a sample, to be averaged. The first picks the best checkpoint."""
+        return {}
+
     def class_rows(self, classes: Sequence[str]) -> dict[str, list[Hashable]]:
         """For each tensor sized by the classes: what its rows would mean with these classes."""
         return {}

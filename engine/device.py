@@ -4,13 +4,12 @@ import ctypes
 import os
 import platform
 import sys
-from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from halfstep.engine.contract import Batch
+from halfstep.engine.processes import is_launched
 from halfstep.errors import InputError
 
 _WIDEST_CPU_VECTOR = 16  # floats
@@ -24,6 +23,8 @@ def choose_device(name: str) -> torch.device:
     if device.type == "cpu":
         return device
     count = torch.cuda.device_count()
+    if is_launched():  # Each process takes the GPU of its own number.
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     if (device.index or 0) >= count:
         way_out = f"cuda:0 to cuda:{count - 1}" if count else "device=cpu, or check the driver"
         raise InputError(f"device={name}: PyTorch finds {count} CUDA devices here. Use {way_out}.")
@@ -69,25 +70,6 @@ def place(model: nn.Module, device: torch.device) -> None:
     for weight in model.parameters():
         if weight.ndim == 4:
             weight.data = weight.data.to(memory_format=torch.channels_last)
-
-
-def micro_batches(batch: Batch, count: int, device: torch.device) -> dict[int, Batch]:
-    """A batch's `count` near-equal parts by their place, less empty ones, copied without blocking.
-
-    The cuts nest: those of any multiple of `count` include these.
-    """
-    length = batch_length(batch)
-    batch = {name: tensor.to(device, non_blocking=True) for name, tensor in batch.items()}
-    cuts = [-(-length * place // count) for place in range(count + 1)]
-    return {
-        place: {name: tensor[start:end] for name, tensor in batch.items()}
-        for place, (start, end) in enumerate(pairwise(cuts))
-        if end > start
-    }
-
-
-def batch_length(batch: Batch) -> int:
-    return len(next(iter(batch.values())))
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:

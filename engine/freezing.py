@@ -2,15 +2,14 @@
 
 import logging
 import math
-import re
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from torch import nn
 
 from halfstep.engine.contract import Model
-from halfstep.errors import InputError, did_you_mean
+from halfstep.engine.selection import select
+from halfstep.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -35,32 +34,6 @@ def gradual_stages(model: Model, last_step: int, lr_factor: float) -> list[Stage
         Stage([part], math.ceil(last_step * place / len(parts)), lr_factor)
         for place, part in enumerate(parts, start=1)
     ]
-
-
-def select(model: Model, pattern: str, key: str) -> set[str]:
-    """The names of the weights and buffers in a part, a range of layers or a name pattern."""
-    parts = model.parts()
-    globs = [name for part, names in parts.items() if _is_within(part, pattern) for name in names]
-    if numbers := re.fullmatch(r"(\d{1,6})(?:-(\d{1,6}))?", pattern):
-        first, last = int(numbers[1]), int(numbers[2] or numbers[1])
-        layers = len(getattr(model, "layers", ()))
-        if last >= layers > 0:
-            raise InputError(f"{key}: '{pattern}' is past the model's last layer, {layers - 1}.")
-        globs = [f"layers.{number}" for number in range(first, last + 1)]
-    selected = {
-        name
-        for name, _ in (*model.named_parameters(), *model.named_buffers())
-        if any(_is_within(name, glob) for glob in globs or [pattern])
-    }
-    if not selected:
-        options = list(dict.fromkeys(name for part in parts for name in (part.split(".")[0], part)))
-        example = next(model.named_parameters())[0]
-        raise InputError(
-            f"{key}: '{pattern}' matches no weight.{did_you_mean(pattern, options)}\n"
-            f"Give a part ({', '.join(options)}), a range of layers such as 0-10, or a pattern for "
-            f"names such as {example}."
-        )
-    return selected
 
 
 class Freezer:
@@ -126,7 +99,3 @@ class Freezer:
         while not (names := [n for n in self._weights if not path or n.startswith(f"{path}.")]):
             path = path.rpartition(".")[0]
         return frozen.issuperset(names)
-
-
-def _is_within(name: str, glob: str) -> bool:
-    return fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*")

@@ -1,50 +1,29 @@
 """One attempt at a batch's gradient: accumulated exactly, and read with one host sync."""
 
 import hashlib
-import logging
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
+from halfstep.engine.accumulation import Accumulation, MicroBatches, cut
 from halfstep.engine.buffers import BufferSnapshot
 from halfstep.engine.contract import Batch, Losses
-from halfstep.engine.device import is_out_of_memory, micro_batches
+from halfstep.engine.device import is_out_of_memory
+from halfstep.engine.pooling import Pool, Tally
 from halfstep.engine.precision import Precision
+from halfstep.engine.processes import Processes
 from halfstep.engine.sam import Sam
-from halfstep.errors import RunError
-
-log = logging.getLogger(__name__)
-
-MicroBatches = dict[int, Batch]  # by their place in the whole batch
-
-
-@dataclass
-class Accumulation:
-    """The micro-batches that a batch is split into. `auto` lets running out of memory add more."""
-
-    steps: int = 1
-    auto: bool = False
-
-    def split_further(self, samples: int) -> None:
-        size = math.ceil(samples / self.steps)
-        if size == 1:
-            raise RunError("Out of memory with one image at a time. Lower image_size.")
-        if not self.auto:
-            raise RunError(
-                f"Out of memory with {size} images at a time. Use accumulation=auto, which keeps "
-                "the batch and splits it further."
-            )
-        self.steps *= 2
-        log.warning(f"Out of memory, so each batch is now split into {self.steps} micro-batches.")
+from halfstep.engine.timings import Timings
 
 
 class Attempt(NamedTuple):
-    """What an attempt found. The gradients themselves lie in the weights' `grad`."""
+    """The same in every process. The gradients lie in the weights' `grad`."""
 
     losses: dict[str, float]
     gradient_norm: float
@@ -54,93 +33,105 @@ class Attempt(NamedTuple):
 
 
 @dataclass
-class _Tally:
-    """What a pass has seen, still on the device."""
-
-    names: list[str] = field(default_factory=list)
-    rows: list[Tensor] = field(default_factory=list)  # a micro-batch's loss sums, then its count
-    carried: list[Tensor] = field(default_factory=list)
-
-
-@dataclass
 class Gradients:
     precision: Precision
     accumulation: Accumulation
     buffers: BufferSnapshot
     batch_size: int
     seed: int
-    sam: Sam | None = None
+    sam: Sam | None
+    processes: Processes
+    timings: Timings
+
+    def __post_init__(self) -> None:
+        self._pool = Pool(self.processes, self.buffers, self.precision.device)
 
     def attempt(
         self,
         losses_of: Callable[[Batch], Losses],
         weights: Sequence[Tensor],
         batch: Batch,
+        samples: int,
         step: int,
         scale: float,
     ) -> Attempt | None:
-        """None if memory runs out."""
-        device = self.precision.device
+        """For this process's share of a batch of `samples`. None if memory runs out in any."""
+        first, second, ascent_norms = Tally(), Tally(), []
 
-        def accumulate(parts: MicroBatches, tally: _Tally) -> None:
+        def accumulate(parts: MicroBatches, tally: Tally) -> None:
             for place, part in parts.items():
-                seed_draws(device, self.seed, step, place)
-                with self.precision.autocast():
-                    sums, count, carry = losses_of(part)
-                terms = torch.stack(list(sums.values())).float()
-                # The true count is not known yet, and raw sums would overflow fp16.
-                (terms.sum() * (scale / self.batch_size)).backward()
-                tally.names = list(sums)
-                tally.rows.append(torch.cat([terms.detach(), terms.new_ones(1) * count]))
-                if carry is not None:
-                    tally.carried.append(carry.detach())
+                seed_draws(self.precision.device, self.seed, step, place)
+                with self.timings.measure("forward"), self.precision.autocast():
+                    losses = losses_of(part)
+                with self.timings.measure("backward"):
+                    # The true count is not known yet, and raw sums would overflow fp16.
+                    (tally.add(losses) * (scale / self.batch_size)).backward()
 
-        tally, second_tally, ascent_norms = _Tally(), _Tally(), []
-        try:
-            for parts in self._split(batch):
-                if self.sam is None:
-                    accumulate(parts, tally)
-                    continue
-                with self.sam.ascent(weights):
-                    accumulate(parts, tally)
-                with self.sam.perturbed() as ascent_norm:
-                    accumulate(parts, second_tally)
-                ascent_norms.append(ascent_norm)
-            checked = (
-                gradients_of(weights),
-                self.buffers.watched(),
-                ascent_norms,
-                second_tally.rows,
-            )
-            norms = [
-                get_total_norm(each) if each else tally.rows[0].new_zeros(()) for each in checked
-            ]
-            readings = torch.cat([torch.stack(tally.rows).sum(dim=0), torch.stack(norms)])
-        except RuntimeError as error:
-            if is_out_of_memory(error):
-                return None
-            raise
-        return self._interpret(readings.tolist(), tally, scale)
+        for parts in self._split(batch, samples):
+            if self.sam is None:
+                with _noting_out_of_memory(first):
+                    accumulate(parts, first)
+                continue
+            with self.sam.ascent(weights):
+                with _noting_out_of_memory(first):
+                    accumulate(parts, first)
+                if self.sam.perturbations == 1:
+                    self._pool.add_up_gradients(weights)
+            if parts:
+                with _noting_out_of_memory(first), self.sam.perturbed() as ascent_norm:
+                    ascent_norms.append(ascent_norm)
+                    accumulate(parts, second)
 
-    def _split(self, batch: Batch) -> list[MicroBatches]:
-        """The micro-batches, in groups that share one SAM perturbation."""
-        groups = self.sam.perturbations if self.sam else 1
+        if not self._pool.agree_on_layout(first):
+            return None
+        totals = torch.cat([self._pool.totals(first), self._norms(ascent_norms, second.rows)])
+        carried = self._pool.share(weights, totals, first, samples)
+        norms = self._norms(gradients_of(weights), self.buffers.watched())
+        return self._interpret(torch.cat([totals, norms]).tolist(), scale, carried)
+
+    def _split(self, batch: Batch, samples: int) -> list[MicroBatches]:
+        """This process's micro-batches, in groups that share one SAM perturbation."""
+        groups = max(1, self.sam.perturbations // self.processes.count) if self.sam else 1
         per_group = math.ceil(self.accumulation.steps / groups)
+        parts = cut(batch, groups * per_group, self.precision.device, samples, self.processes)
         grouped: dict[int, MicroBatches] = {}
-        for place, part in micro_batches(batch, groups * per_group, self.precision.device).items():
+        for place, part in parts.items():
             grouped.setdefault(place // per_group, {})[place] = part
-        return list(grouped.values())
+        return list(grouped.values()) or [{}]
 
-    def _interpret(self, readings: list[float], tally: _Tally, scale: float) -> Attempt:
-        *sums, count, gradient_norm, buffer_norm, ascent_norm, second_losses = readings
+    def _norms(self, *groups: Sequence[Tensor]) -> Tensor:
+        nothing = torch.zeros((), device=self.precision.device)
+        return torch.stack(
+            [get_total_norm(group).float() if group else nothing for group in groups]
+        )
+
+    def _interpret(
+        self, readings: list[float], scale: float, carried: list[Tensor]
+    ) -> Attempt | None:
+        *sums, count, out_of_memory, ascent_norm, second_losses, gradient_norm, buffer_norm = (
+            readings
+        )
+        if out_of_memory:
+            return None
         if not math.isfinite(ascent_norm):
             # SAM's first gradient overflowed, which a retry can mend; the rest only follows.
             gradient_norm, second_losses = ascent_norm, 0.0
         divisor = count or 1.0
         unscale = self.batch_size / (scale * divisor)
-        losses = {name: total / divisor for name, total in zip(tally.names, sums, strict=True)}
+        losses = {name: total / divisor for name, total in zip(self._pool.names, sums, strict=True)}
         forward_is_finite = math.isfinite(sum(sums) + buffer_norm + second_losses)
-        return Attempt(losses, gradient_norm * unscale, unscale, forward_is_finite, tally.carried)
+        return Attempt(losses, gradient_norm * unscale, unscale, forward_is_finite, carried)
+
+
+@contextmanager
+def _noting_out_of_memory(tally: Tally) -> Iterator[None]:
+    """Instead of raising, since the other processes are still to be told."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        tally.ran_out_of_memory = True
 
 
 def gradients_of(weights: Sequence[Tensor]) -> list[Tensor]:

@@ -1,17 +1,20 @@
 """The training loop."""
 
+import signal
 from collections.abc import Callable, Generator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
+from typing import Any
 
 from halfstep.engine.checkpoints import Checkpoints
-from halfstep.engine.contract import Batch, Evaluation, Evaluator
-from halfstep.engine.evaluation import gather_findings
+from halfstep.engine.contract import Batch, Evaluator
+from halfstep.engine.evaluation import gather_findings, pool_findings
 from halfstep.engine.progress import Plan, Progress
 from halfstep.engine.reporter import Reporter
 from halfstep.engine.signals import StopRequest
-from halfstep.engine.update import Outcome, Updater
+from halfstep.engine.timings import WAITING
+from halfstep.engine.update import Updater
 from halfstep.errors import InputError, RunError
 
 MOST_SKIPS_IN_A_ROW = 10
@@ -19,17 +22,23 @@ MOST_SKIPS_IN_A_ROW = 10
 BatchStream = Generator[Batch, None, None]
 
 
+class NonFiniteError(RunError):
+    """Training cannot go on at this precision or learning rate."""
+
+
 @dataclass
 class Loop:
     updater: Updater
     training_batches: Callable[[range], BatchStream]  # for the updates that follow those steps
-    validation_batches: Callable[[], BatchStream]
-    evaluator: Evaluator
+    validation_batches: Callable[[range], BatchStream]
+    validation_length: int
+    evaluator: Evaluator | None
     plan: Plan
     progress: Progress
     checkpoints: Checkpoints
     reporter: Reporter
     stop: StopRequest
+    findings: list[Any] = field(default_factory=list)  # of the latest evaluation
 
     def run(self) -> None:
         """Train until the plan's last step or a stop request, and save."""
@@ -41,50 +50,57 @@ class Loop:
             raise
         finally:
             self.checkpoints.wait()
-        self.checkpoints.save_or_fail()
+        with self.updater.timings.measure("saving"):
+            self.checkpoints.save_or_fail()
 
     def _train(self) -> None:
-        plan, progress = self.plan, self.progress
+        plan, progress, measure = self.plan, self.progress, self.updater.timings.measure
         with closing(self.training_batches(range(progress.step, plan.last_step))) as batches:
             while True:
                 # Before the update, so that a resume makes up for an evaluation cut short.
-                is_due = (
-                    plan.evaluates_at(progress.step) and progress.evaluated_step != progress.step
-                )
-                if is_due and (evaluation := self._evaluate()):
-                    self.reporter.evaluated(evaluation)
-                    progress.count_evaluation(evaluation)
-                if progress.step >= plan.last_step or self.stop.signal:
+                if plan.evaluates_at(progress.step) and progress.evaluated_step != progress.step:
+                    with measure("evaluation"):
+                        self._evaluate()
+                if self._must_stop() or progress.step >= plan.last_step:
                     return
-                self.checkpoints.save_if_due()
+                with measure("saving"):
+                    self.checkpoints.save_if_due()
 
-                batch = next(batches)
+                with measure(WAITING):
+                    batch = next(batches)
                 lr = self.updater.optimizer.lr(progress.step)
-                outcome = self.updater.update(batch, progress.step)
+                outcome = self.updater.update(batch, progress.step, plan.samples_at(progress.step))
                 progress.count_update(skipped=outcome.skipped_for is not None)
                 self.reporter.updated(batch, outcome, lr)
                 if outcome.skipped_for and progress.skipped_in_a_row % MOST_SKIPS_IN_A_ROW == 0:
-                    raise RunError(self._explain_skips(outcome))
+                    raise NonFiniteError(
+                        f"{MOST_SKIPS_IN_A_ROW} updates in a row were skipped. Values first go "
+                        f"non-finite in {outcome.skipped_for}."
+                    )
 
-    def _evaluate(self) -> Evaluation | None:
-        """Score the averaged weights where there are any. None if a stop request cuts it short."""
-        updater = self.updater
+    def _evaluate(self) -> None:
+        """Score the averaged weights where there are any, unless a stop request cuts it short."""
+        updater, processes = self.updater, self.updater.processes
+        if self.evaluator is None:
+            self.progress.evaluated_step = self.progress.step
+            return
         model = updater.ema.model if updater.ema else updater.model
-        with closing(self.validation_batches()) as batches:
-            numbered = takewhile(lambda _: not self.stop.signal, enumerate(batches))
-            findings = gather_findings(
-                model,
-                self.evaluator,
-                numbered,
-                updater.precision,
-                updater.seed,
-                updater.accumulation.steps,
+        # Whole batches are dealt out, so that no sample is padded in or counted twice.
+        numbers = range(processes.rank, self.validation_length, processes.count)
+        with closing(self.validation_batches(numbers)) as batches:
+            numbered = takewhile(lambda _: not self.stop.signal, zip(numbers, batches, strict=True))
+            parts = updater.accumulation.steps * processes.count
+            own = gather_findings(
+                model, self.evaluator, numbered, updater.precision, updater.seed, parts
             )
-        return None if self.stop.signal else self.evaluator.result(findings)
+        if not self._must_stop():
+            self.findings = pool_findings(own, processes)
+            evaluation = self.evaluator.result(self.findings)
+            self.reporter.evaluated(evaluation)
+            self.progress.count_evaluation(evaluation)
 
-    def _explain_skips(self, outcome: Outcome) -> str:
-        wider = ", or use precision=bf16 or fp32" if self.updater.loss_scale else ""
-        return (
-            f"{MOST_SKIPS_IN_A_ROW} updates in a row were skipped. Values first go non-finite in "
-            f"{outcome.skipped_for}. Lower optimizer.lr{wider}."
-        )
+    def _must_stop(self) -> bool:
+        """A signal to any process stops all at the same step."""
+        if number := self.updater.processes.largest(self.stop.signal or 0):
+            self.stop.signal = signal.Signals(number)
+        return bool(number)

@@ -7,20 +7,24 @@ import math
 import os
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from google.protobuf.message import DecodeError
+from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams import metadata
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from halfstep.errors import first_line
 
 log = logging.getLogger(__name__)
 
+_ROWS = "metrics.jsonl"
 _EVENT_FILES = "events.out.tfevents.*"
 _RECORD_HEADER = struct.Struct("<QI")  # the payload's length, and that length's checksum
 _RECORD_FOOTER_BYTES = 4
@@ -31,7 +35,7 @@ class MetricsLog:
 
     def __init__(self, folder: Path, step: int) -> None:
         """Continue from `step`, dropping what a crashed run logged after it."""
-        rows, events = folder / "metrics.jsonl", folder / "tensorboard"
+        rows, events = folder / _ROWS, folder / "tensorboard"
         events.mkdir(exist_ok=True)
         for file in events.glob(_EVENT_FILES):
             _truncate_events(file, step)
@@ -72,10 +76,57 @@ class MetricsLog:
                 log.warning(f"Metrics cannot be logged ({first_line(error)}). Training goes on.")
             self._has_warned = True
 
+    def write_image(self, step: int, tag: str, file: Path) -> None:
+        with Image.open(file) as opened:
+            image = Summary.Image(
+                width=opened.width, height=opened.height, encoded_image_string=file.read_bytes()
+            )
+        self._append(
+            Event(
+                wall_time=time.time(),
+                step=step,
+                summary=Summary(value=[Summary.Value(tag=tag, image=image)]),
+            )
+        )
+
     def _append(self, event: Any) -> None:
-        record = io.BytesIO()
-        RecordWriter(record).write(event.SerializeToString())
-        _write_at(self._event_file, self._event_file.tell(), record.getvalue())
+        _write_at(self._event_file, self._event_file.tell(), _record(event))
+
+
+def read_rows(run: Path) -> list[dict[str, Any]]:
+    """Those that are whole."""
+    rows, file = [], run / _ROWS
+    for line in file.read_bytes().splitlines() if file.exists() else ():
+        with suppress(ValueError):
+            rows.append(json.loads(line))
+    return rows
+
+
+def write_hyperparameters(
+    folder: Path, settings: Mapping[str, str], scores: Mapping[str, float]
+) -> None:
+    """One row of TensorBoard's HParams."""
+    content = HParamsPluginData()
+    for key, text in settings.items():
+        content.session_start_info.hparams[key].string_value = text.encode(
+            errors="backslashreplace"
+        ).decode()
+    values = [
+        Summary.Value(
+            tag=metadata.SESSION_START_INFO_TAG, metadata=metadata.create_summary_metadata(content)
+        )
+    ]
+    values += [Summary.Value(tag=name, simple_value=score) for name, score in scores.items()]
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "events.out.tfevents.hparams").write_bytes(
+        _record(Event(wall_time=time.time(), summary=Summary(value=values)))
+    )
+
+
+def _record(event: Any) -> bytes:
+    record = io.BytesIO()
+    RecordWriter(record).write(event.SerializeToString())
+    return record.getvalue()
 
 
 def _write_at(file: BinaryIO, start: int, content: bytes) -> int:

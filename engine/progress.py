@@ -10,6 +10,8 @@ from halfstep.engine.contract import Evaluation
 class Plan:
     """Every duration, in steps."""
 
+    samples: int  # an epoch
+    batch_size: int
     total_steps: int
     steps_per_epoch: int
     evaluate_every: int
@@ -20,6 +22,10 @@ class Plan:
     @property
     def last_step(self) -> int:
         return min(self.total_steps, self.stop_after or self.total_steps)
+
+    def samples_at(self, step: int) -> int:
+        """In the whole batch that follows `step` others."""
+        return min(self.batch_size, self.samples - step % self.steps_per_epoch * self.batch_size)
 
     def evaluates_at(self, step: int) -> bool:
         if step == 0:

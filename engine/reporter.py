@@ -8,36 +8,41 @@ from datetime import timedelta
 from itertools import zip_longest
 from typing import Self
 
-import torch
 from rich import progress as bars
 from rich.cells import cell_len
 
 from halfstep.engine.contract import Batch, Evaluation
-from halfstep.engine.device import batch_length, peak_memory_gib
+from halfstep.engine.device import peak_memory_gib
 from halfstep.engine.metrics_log import MetricsLog
 from halfstep.engine.progress import Plan, Progress
-from halfstep.engine.update import Outcome
+from halfstep.engine.timings import WAITING
+from halfstep.engine.update import Outcome, Updater
 from halfstep.terminal import console
 
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 15
 _SECONDS_BETWEEN_REDRAWS = 0.2
+_SECONDS_TO_JUDGE, _MOST_WAITING = 10, 0.3
 _LINE_WIDTH = 100
 _ZERO_SCORE = 0.005
 _LEARNING_SCORE = 0.1
-_METRIC_TITLES = {"ap": "AP", "ap50": "AP50", "top1": "top-1", "top5": "top-5", "knn_top1": "kNN"}
+METRIC_TITLES = {"ap": "AP", "ap50": "AP50", "top1": "top-1", "top5": "top-5", "knn_top1": "kNN"}
 
 
 class Reporter:
     """A progress bar on a terminal, and plain lines elsewhere."""
 
     def __init__(
-        self, plan: Plan, progress: Progress, metrics_log: MetricsLog, device: torch.device
+        self, plan: Plan, progress: Progress, metrics_log: MetricsLog | None, updater: Updater
     ) -> None:
+        """Only the main process has a `metrics_log`."""
         self._plan, self._progress = plan, progress
         self._metrics_log = metrics_log
-        self._device = device
+        self._updater = updater
+        self._has_bar = console.is_interactive and updater.processes.is_main
+        self._before_steady: tuple[float, float] | None = None  # seconds waited, and trained
+        self._has_starved = False
         self._first_step = progress.step
         self._images, self._training_seconds = 0, 0.0
         self._at_last_row = (0, 0.0)
@@ -54,12 +59,12 @@ class Reporter:
         self._task = self._bar.add_task("starting", total=plan.total_steps, completed=progress.step)
 
     def __enter__(self) -> Self:
-        if console.is_interactive:
+        if self._has_bar:
             self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if console.is_interactive:
+        if self._has_bar:
             self._bar.stop()
 
     @property
@@ -69,7 +74,7 @@ class Reporter:
 
     def updated(self, batch: Batch, outcome: Outcome, lr: float) -> None:
         now, step = time.monotonic(), self._progress.step
-        self._images += batch_length(batch)
+        self._images += self._plan.samples_at(step - 1)
         self._training_seconds += now - self._last_event
         self._last_event = now
         loss = sum(outcome.losses.values())
@@ -79,11 +84,12 @@ class Reporter:
             log.debug(f"Step {step:,} overflowed, and passed at loss scale {outcome.loss_scale:g}.")
         if self._plan.logs_at(step) or outcome.skipped_for or outcome.retries:
             self._write_row(batch, outcome, lr)
+        self._warn_if_starved()
 
         if now - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = now
-            log.log(logging.DEBUG if console.is_interactive else logging.INFO, self._status(loss))
-        if now - self._last_redraw >= _SECONDS_BETWEEN_REDRAWS and console.is_interactive:
+            log.log(logging.DEBUG if self._has_bar else logging.INFO, self._status(loss))
+        if now - self._last_redraw >= _SECONDS_BETWEEN_REDRAWS and self._has_bar:
             self._last_redraw = now
             self._bar.update(
                 self._task, completed=step, description=self._status(loss), refresh=True
@@ -97,7 +103,8 @@ class Reporter:
             row |= {f"val_{metric}/{name}": value for metric, value in scores.items()}
         if evaluation.loss is not None:
             row["val/loss"] = evaluation.loss
-        self._metrics_log.write(step, row)
+        if self._metrics_log:
+            self._metrics_log.write(step, row)
         log.info(f"{self._position()}  {describe_evaluation(evaluation)}")
         if (stuck := self._stuck_classes(evaluation)) and (
             stuck != self._stuck or step == self._plan.total_steps
@@ -112,6 +119,10 @@ class Reporter:
     def _write_row(self, batch: Batch, outcome: Outcome, lr: float) -> None:
         images, seconds = self._at_last_row
         self._at_last_row = (self._images, self._training_seconds)
+        counts = {
+            name: int(each.sum()) for name, each in batch.items() if name.startswith("counts/")
+        }
+        shares = self._updater.processes.gather(counts)
         row = {
             "epoch": self._progress.step / self._plan.steps_per_epoch,
             "loss": sum(outcome.losses.values()),
@@ -121,12 +132,29 @@ class Reporter:
             "gradient_norm": outcome.gradient_norm,
             "retries": outcome.retries,
             "skipped": int(outcome.skipped_for is not None),
-            **{name: int(each.sum()) for name, each in batch.items() if name.startswith("counts/")},
+            **{name: sum(share.get(name, 0) for share in shares) for name in counts},
             "images_per_second": (self._images - images)
             / max(self._training_seconds - seconds, 1e-9),
-            "peak_memory_gib": peak_memory_gib(self._device),
+            "peak_memory_gib": peak_memory_gib(self._updater.device),
         }
-        self._metrics_log.write(self._progress.step, row)
+        if self._metrics_log:
+            self._metrics_log.write(self._progress.step, row)
+
+    def _warn_if_starved(self) -> None:
+        """The first batch does not count, since it waits for the workers to start."""
+        now = self._updater.timings.seconds[WAITING], self._training_seconds
+        self._before_steady = self._before_steady or now
+        waited, trained = now[0] - self._before_steady[0], now[1] - self._before_steady[1]
+        if (
+            trained > _SECONDS_TO_JUDGE
+            and waited > _MOST_WAITING * trained
+            and not self._has_starved
+        ):
+            self._has_starved = True
+            log.warning(
+                f"Training waits for data {waited / trained:.0%} of the time. Raise workers, or "
+                "keep the images in memory with a larger data.cache_gib."
+            )
 
     def _position(self) -> str:
         step, plan = self._progress.step, self._plan
@@ -165,7 +193,7 @@ def describe_evaluation(evaluation: Evaluation) -> str:
 
 def format_metrics(metrics: dict[str, float]) -> str:
     return "  ".join(
-        f"{_METRIC_TITLES.get(name, name)} {value:.3f}" for name, value in metrics.items()
+        f"{METRIC_TITLES.get(name, name)} {value:.3f}" for name, value in metrics.items()
     )
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,45 +13,15 @@ from filelock import FileLock, Timeout
 
 from halfstep.engine.checkpoint_folder import CheckpointFolder
 from halfstep.engine.checkpoints import SAVED_MESSAGE
+from halfstep.engine.run_files import SUMMARY
 from halfstep.errors import InputError, first_line
 from halfstep.files import write_text
 
 log = logging.getLogger(__name__)
 
-_OUTPUTS = Path("outputs")
-_SUMMARY, _LOG = "summary.json", "train.log"
-_RUN_FILES = (_SUMMARY, "config.yaml", "metrics.jsonl", "checkpoints", "tensorboard")
+_LOG = "train.log"
+_RUN_FILES = (SUMMARY, "config.yaml", "metrics.jsonl", "checkpoints", "tensorboard")
 _LOCK_WAIT_SECONDS = 2  # for the loader workers of a run that was just killed
-
-
-def make_output_folder(chosen: str | None, name: str) -> Path:
-    """The folder that the user chose, or else a new one that no other process has picked."""
-    try:
-        if chosen:
-            folder = Path(chosen).expanduser()
-            folder.mkdir(parents=True, exist_ok=True)
-            return folder
-        stem = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{name}"
-        _OUTPUTS.mkdir(exist_ok=True)
-        for number in count(1):
-            folder = _OUTPUTS / (stem if number == 1 else f"{stem}_{number}")
-            with suppress(FileExistsError):
-                folder.mkdir()
-                break
-    except OSError as error:
-        raise InputError(
-            f"run_dir: cannot create {chosen or _OUTPUTS} ({first_line(error)}). Choose another."
-        ) from None
-    return folder
-
-
-def make_report_folder(chosen: str | None, name: str) -> Path:
-    """For a command whose `summary.json` must not replace a run's."""
-    if chosen and (Path(chosen).expanduser() / "config.yaml").exists():
-        raise InputError(
-            f"run_dir={chosen}: holds a run, whose summary.json would be lost. Choose another."
-        )
-    return make_output_folder(chosen, name)
 
 
 @dataclass(frozen=True)
@@ -92,14 +61,8 @@ class RunFolder:
         finally:
             lock.release()
 
-    def read_summary(self) -> dict[str, Any]:
-        """Empty where it is missing or unreadable."""
-        with suppress(OSError, ValueError, TypeError):
-            return dict(json.loads((self.path / _SUMMARY).read_bytes()))
-        return {}
-
     def write_summary(self, summary: dict[str, Any]) -> None:
-        self.write(_SUMMARY, json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
+        self.write(SUMMARY, json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
 
     def write(self, name: str, text: str) -> None:
         try:

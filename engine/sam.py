@@ -21,6 +21,7 @@ class Sam:
         """A batch is cut into `perturbations` parts, each with its own step uphill."""
         self.rho, self.adaptive, self.perturbations = rho, adaptive, perturbations
         self._buffers = BufferSnapshot(model)
+        self._device = next(model.parameters()).device
         self._weights: list[Tensor] = []
         self._directions: list[Tensor] = []
 
@@ -41,6 +42,9 @@ class Sam:
         """Yields the direction's norm. Weights and buffers are then restored from copies."""
         weights, steps = self._weights, self._directions
         self._weights, self._directions = [], []
+        if not weights:  # Memory ran out in the first pass.
+            yield torch.zeros((), device=self._device)
+            return
         with torch.no_grad():
             originals = [weight.clone() for weight in weights]
             # ASAM weighs by |w| in the norm and w² in the step; the signs cancel in both.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from halfstep.class_names import match_names
 from halfstep.engine.contract import Model
-from halfstep.engine.freezing import select
+from halfstep.engine.selection import select
 from halfstep.engine.weight_sources import Weights
 from halfstep.errors import InputError
 
@@ -51,7 +51,7 @@ def load_initial_weights(
     own = _learned(model.state_dict())
     offered = {model.current_name(name): each for name, each in _learned(weights.tensors).items()}
     wanted = select(model, part, "weights_part") & own.keys() if part else own.keys()
-    sources = _match_names({name: own[name] for name in wanted}, offered)
+    sources = _match_names({name: each for name, each in own.items() if name in wanted}, offered)
     their_classes = _in_our_spelling(weights, classes)
     own_rows, their_rows = model.class_rows(classes), model.class_rows(their_classes)
 
@@ -112,7 +112,7 @@ def _match_names(own: Mapping[str, Tensor], offered: Mapping[str, Tensor]) -> di
             by_ending[ending].append((prefix, name))
     pairings: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     fits: Counter[tuple[str, str]] = Counter()
-    for name in sorted(own):
+    for name in own:
         for own_prefix, ending in _prefixes_and_endings(name):
             for their_prefix, their_name in by_ending[ending]:
                 pairings[own_prefix, their_prefix][name] = their_name

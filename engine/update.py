@@ -2,22 +2,25 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
+from halfstep.engine.accumulation import Accumulation, batch_length
 from halfstep.engine.batch_norm import accept_single_values
 from halfstep.engine.buffers import BufferSnapshot
+from halfstep.engine.compiling import CompiledLosses, CompileMode
 from halfstep.engine.contract import Batch, Losses, Model
-from halfstep.engine.device import batch_length
 from halfstep.engine.diagnosis import watch_layers
 from halfstep.engine.ema import Ema
 from halfstep.engine.freezing import Freezer
-from halfstep.engine.gradients import Accumulation, Attempt, Gradients, gradients_of
+from halfstep.engine.gradients import Attempt, Gradients, gradients_of
 from halfstep.engine.optimizer import Optimizer
 from halfstep.engine.precision import LossScale, Precision
+from halfstep.engine.processes import ALONE, Processes
 from halfstep.engine.sam import Sam
+from halfstep.engine.timings import Timings
 
 
 class Outcome(NamedTuple):
@@ -41,44 +44,55 @@ class Updater:
     ema: Ema | None = None
     sam: Sam | None = None
     clip_norm: float | None = None
-    compile: bool = False
+    compile: CompileMode = False
+    processes: Processes = ALONE
+    timings: Timings = field(default_factory=Timings)
 
     def __post_init__(self) -> None:
         self.device = self.precision.device
         accept_single_values(self.model)
         self._buffers = BufferSnapshot(self.model)
         self._gradients = Gradients(
-            self.precision, self.accumulation, self._buffers, self.batch_size, self.seed, self.sam
+            self.precision,
+            self.accumulation,
+            self._buffers,
+            self.batch_size,
+            self.seed,
+            self.sam,
+            self.processes,
+            self.timings,
         )
-        self._losses: Callable[[Batch], Losses] = self.model.losses
-        if self.compile:
-            # Inductor would otherwise drop the rounding that makes emulated half precision real.
-            options = {"emulate_precision_casts": self.precision.is_emulated}
-            self._losses = torch.compile(self.model.losses, options=dict(options))
+        self._losses = CompiledLosses(self.model, self.precision, self.compile)
 
-    def update(self, batch: Batch, step: int) -> Outcome:
-        """Learn from the batch that follows `step` others, or skip it and change nothing."""
+    def update(self, batch: Batch, step: int, samples: int | None = None) -> Outcome:
+        """Learn from the batch that follows `step` others, or skip it and change nothing.
+
+        With several processes, `batch` is this one's share of that many `samples`.
+        """
+        samples = samples or batch_length(batch)
         if self.freezer.apply(step):
             self.optimizer.allocate(self.freezer.trainable)
         self._buffers.take()
         scale = self.loss_scale.value if self.loss_scale else 1.0
         retries = 0
         while True:
-            attempt = self._gradients.attempt(
-                self._losses, self.freezer.trainable, batch, step, scale
-            )
+            attempt = self._attempt(self._losses, batch, samples, step, scale)
             if attempt and attempt.forward_is_finite and math.isfinite(attempt.gradient_norm):
-                self._commit(attempt, step, scale)
+                with self.timings.measure("optimizer"):
+                    self._commit(attempt, step, scale)
                 return Outcome(attempt.losses, attempt.gradient_norm, scale, retries)
 
             self._roll_back()
             if attempt is None:
-                self.accumulation.split_further(batch_length(batch))
+                self.accumulation.split_further(samples / self.processes.count)
             elif attempt.forward_is_finite and self.loss_scale and scale > self.loss_scale.floor:
                 scale = max(scale / 2, self.loss_scale.floor)
                 retries += 1
             else:
-                culprit = self._find_culprit(batch, step, scale, attempt)
+                with watch_layers(self.model) as findings:  # again, uncompiled, to name the layer
+                    self._attempt(self.model.losses, batch, samples, step, scale)
+                self._roll_back()
+                culprit = self._culprit(findings, attempt)
                 return Outcome(attempt.losses, attempt.gradient_norm, scale, retries, culprit)
 
     def stateful(self) -> dict[str, Any]:
@@ -90,6 +104,24 @@ class Updater:
             "loss_scale": self.loss_scale,
         }
         return {name: part for name, part in parts.items() if part is not None}
+
+    def _attempt(
+        self,
+        losses_of: Callable[[Batch], Losses],
+        batch: Batch,
+        samples: int,
+        step: int,
+        scale: float,
+    ) -> Attempt | None:
+        try:
+            return self._gradients.attempt(
+                losses_of, self.freezer.trainable, batch, samples, step, scale
+            )
+        except Exception as error:
+            self._roll_back()  # so that what a failing run saves is whole
+            if not self._losses.give_up_after(error):
+                raise
+        return self._attempt(losses_of, batch, samples, step, scale)
 
     def _commit(self, attempt: Attempt, step: int, scale: float) -> None:
         factor = attempt.unscale
@@ -111,11 +143,10 @@ class Updater:
         self._buffers.restore()
         self._clear_gradients()
 
-    def _find_culprit(self, batch: Batch, step: int, scale: float, failed: Attempt) -> str:
-        """Repeat a failed attempt, uncompiled, looking at every layer."""
-        with watch_layers(self.model) as findings:
-            self._gradients.attempt(self.model.losses, self.freezer.trainable, batch, step, scale)
-        self._roll_back()
+    def _culprit(self, own_findings: list[str], failed: Attempt) -> str:
+        """A forward pass's fault comes first, since it spoils the gradients in every process."""
+        findings = [each for found in self.processes.gather(own_findings) for each in found]
+        findings.sort(key=lambda finding: finding.startswith("the gradient"))
         bad_losses = [name for name, value in failed.losses.items() if not math.isfinite(value)]
         if bad_losses and (not findings or findings[0].startswith("the gradient")):
             return f"the {bad_losses[0]} loss"

@@ -1,10 +1,12 @@
 """Mixed-precision training of vision models from Hydra configs.
 
-The public interface is the commands, their config keys and the files they write. Every Python
-module of this package is internal, and may change in any release.
+The public interface is the commands, their config keys, the files that they write, and the names
+in `__all__`. Every submodule is internal, and may change in any release.
 """
 
+from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
@@ -12,3 +14,40 @@ __version__ = "0.1.0"
 _package = Path(__file__).resolve().parent
 if not (_package / "engine").is_dir():
     __path__.append(str(_package.parent))
+
+if TYPE_CHECKING:
+    from halfstep.api import Predictor, Result, fit, load, train
+    from halfstep.commands.inference import Prediction
+    from halfstep.engine.contract import Losses, Model
+    from halfstep.errors import InputError, RunError
+    from halfstep.models.classifier.base import ImageClassifier
+    from halfstep.models.detector import Detector
+
+__all__ = [
+    "Detector",
+    "ImageClassifier",
+    "InputError",
+    "Losses",
+    "Model",
+    "Prediction",
+    "Predictor",
+    "Result",
+    "RunError",
+    "fit",
+    "load",
+    "train",
+]
+_MODULES = {
+    "Detector": "models.detector",
+    "ImageClassifier": "models.classifier.base",
+    "Prediction": "commands.inference",
+    **dict.fromkeys(("Losses", "Model"), "engine.contract"),
+    **dict.fromkeys(("InputError", "RunError"), "errors"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imported on first use, so that the command line can answer before torch has loaded."""
+    if name not in __all__:
+        raise AttributeError(f"module 'halfstep' has no attribute '{name}'")
+    return getattr(import_module(f"halfstep.{_MODULES.get(name, 'api')}"), name)

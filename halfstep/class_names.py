@@ -24,7 +24,7 @@ def read_names(path: StrPath) -> list[str]:
 
 
 def match_names(names: Sequence[str], others: Sequence[str]) -> dict[int, int]:
-    """Place in `names` → place in `others`: spelled the same, or else apart from case and spaces."""
+    """Place in `names` → place in `others`: spelled alike, or else but for case and spaces."""
     matches: dict[int, int] = {}
     for spelling in (str, _loosely):
         taken = set(matches.values())

@@ -7,17 +7,21 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from halfstep import __version__
+from halfstep.children import leave_with_parent
 from halfstep.config.arguments import parse_arguments
 from halfstep.config.help import describe_command
 from halfstep.config.request import read_request
 from halfstep.config.schema import TrainConfig
 from halfstep.config.section import Section
+from halfstep.config.sweeps import read_sweep
 from halfstep.config.tools import (
     CheckConfig,
+    CompareConfig,
     EvalConfig,
     ExportConfig,
     PredictConfig,
     read_check_config,
+    read_compare_arguments,
     read_tool_config,
 )
 from halfstep.errors import InputError, RunError, did_you_mean
@@ -26,11 +30,13 @@ from halfstep.terminal import console, messages_on_console, show_error
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
+    leave_with_parent()
     try:
         with messages_on_console():
             return _dispatch(sys.argv[1:] if arguments is None else arguments)
     except (InputError, RunError) as error:
-        show_error(str(error))
+        if error.is_shown:
+            show_error(str(error))
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -47,6 +53,8 @@ def _dispatch(arguments: Sequence[str]) -> int:
     if {"-h", "--help"} & set(rest):
         console.print(describe_command(name, command.schema))
         return 0
+    if name == "train" and _MULTIRUN & set(rest):
+        command, rest = _SWEEP, [each for each in rest if each not in _MULTIRUN]
     # The arguments are checked before the command imports torch, so a typo is answered at once.
     checked = command.read(rest)
     module = import_module(f"halfstep.commands.{command.function}")
@@ -66,13 +74,12 @@ def _using_a_model(function: str, purpose: str, schema: type[Section]) -> _Comma
     )
 
 
+def _read_training(typed: Sequence[str]) -> tuple[Any, ...]:
+    return (read_request(parse_arguments(typed)),)
+
+
 _COMMANDS = {
-    "train": _Command(
-        "train",
-        "Train a model, or resume a run",
-        TrainConfig,
-        lambda typed: (read_request(parse_arguments(typed)),),
-    ),
+    "train": _Command("train", "Train a model, or resume a run", TrainConfig, _read_training),
     "check": _Command(
         "check",
         "Count, check and draw a dataset",
@@ -84,7 +91,13 @@ _COMMANDS = {
     "export": _using_a_model(
         "export", "Write a model as ONNX, darknet or safetensors", ExportConfig
     ),
+    "audit": _Command(
+        "audit", "Find the layers that fp16 or bf16 harms", TrainConfig, _read_training
+    ),
+    "compare": _Command("compare", "Set runs side by side", CompareConfig, read_compare_arguments),
 }
+_MULTIRUN = {"-m", "--multirun"}
+_SWEEP = _Command("sweep", "", TrainConfig, lambda typed: (read_sweep(parse_arguments(typed)),))
 
 
 def _usage() -> str:

@@ -6,11 +6,15 @@ from difflib import get_close_matches
 _MOST_LISTED = 100
 
 
-class InputError(Exception):
+class _ReportedError(Exception):
+    is_shown = True  # False in a process whose main process shows the same error
+
+
+class InputError(_ReportedError):
     """A key, value or file is wrong. The message names it, the cause and the fix. Exit status 2."""
 
 
-class RunError(Exception):
+class RunError(_ReportedError):
     """Valid input could not be carried through. The message names the way out. Exit status 1."""
 
 

@@ -1,7 +1,9 @@
 """Writing files so that a crash leaves the old content or the new, never half."""
 
+import csv
+import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -34,3 +36,17 @@ def cache_folder() -> Path:
 def write_text(target: Path, text: str) -> None:
     with replacing(target) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def write_csv(target: Path, rows: Iterable[Iterable[str]]) -> None:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(_as_text, row) for row in rows)
+    write_text(target, text.getvalue())
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    with suppress(ValueError):
+        float(cell)
+        return cell
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -33,7 +33,9 @@ class DataProfile(NamedTuple):
 class Detector(Model):
     """`forward` takes (N, 3, H, W) RGB in 0..1, and gives outputs that only the detector reads."""
 
-    def __init__(self, classes: Sequence[str], nms_iou: float, max_detections: int) -> None:
+    def __init__(
+        self, classes: Sequence[str], nms_iou: float = 0.5, max_detections: int = 100
+    ) -> None:
         super().__init__()
         self.classes = list(classes)
         self.nms_iou = nms_iou
@@ -45,9 +47,9 @@ class Detector(Model):
         return 1
 
     @classmethod
-    @abstractmethod
     def fit_settings(cls, settings: Mapping[str, Any], data: DataProfile) -> dict[str, Any]:
         """Values for the settings that the user left null."""
+        return {}
 
     @abstractmethod
     def compare(self, outputs: Any, boxes: Tensor, labels: Tensor) -> Losses:

@@ -1,14 +1,23 @@
 import logging
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from tests import small_models
-from tests.support import Command
+from tests.support import NARROW_CLI, REPOSITORY, Command
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+# The models are tiny, and tests run side by side. Processes that tests start inherit this.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")])
+)
+torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):
@@ -30,6 +39,7 @@ def shared_data():
 @pytest.fixture
 def narrow_models(monkeypatch):
     small_models.narrow_models(monkeypatch)
+    monkeypatch.setattr("halfstep.children.COMMAND", NARROW_CLI)
 
 
 @pytest.fixture

@@ -6,17 +6,24 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from halfstep.commands.assembly import build_plan, build_updater
+from halfstep.commands.families import prepare_workload
+from halfstep.config.arguments import parse_arguments
+from halfstep.config.request import read_request
+from halfstep.data.loader import load
+from halfstep.engine.accumulation import Accumulation
 from halfstep.engine.contract import Losses, Model
-from halfstep.engine.device import place
+from halfstep.engine.device import choose_device, place, set_up
 from halfstep.engine.ema import Ema
 from halfstep.engine.freezing import Freezer
-from halfstep.engine.gradients import Accumulation
 from halfstep.engine.optimizer import Optimizer, OptimizerSettings
 from halfstep.engine.precision import LossScale, Precision
+from halfstep.engine.processes import ALONE
 from halfstep.engine.sam import Sam
 from halfstep.engine.schedule import Schedule
 from halfstep.engine.update import Updater
 from halfstep.models.yolo.architectures import ARCHITECTURES, Conv
+from tests.support import TINY_RUN
 
 
 def narrow_models(patch):
@@ -43,7 +50,13 @@ FAMILIES = {
     "ssd": ("model=ssd",),
     "faster_rcnn": ("model=faster_rcnn", "model.width=4"),
     "classifier": ("model=classifier", "model.width=4", "image_size=16"),
-    "moco": ("model=moco", "model.width=4", "image_size=16", "model.queue_size=7"),
+    "moco": (
+        "model=moco",
+        "model.width=4",
+        "image_size=16",
+        "model.queue_size=7",
+        "model.temperature=0.5",
+    ),
 }
 DETECTORS = [name for name in FAMILIES if name not in ("classifier", "moco")]
 
@@ -120,3 +133,15 @@ def make_updater(
         sam=sam and Sam(model, **sam),
         **options,
     )
+
+
+def build_family(family, *keys, device="cpu", processes=ALONE, steps=2):
+    """A family's updater and its first training batches, as the train command builds them."""
+    config = read_request(parse_arguments([*TINY_RUN, *FAMILIES[family], *keys])).new_run
+    device = choose_device(device)
+    config.device = str(device)
+    set_up(device, deterministic=True)
+    workload = prepare_workload(config, None, processes)
+    plan = build_plan(config, workload.order)
+    batches = list(load(workload.training, range(steps), workers=0, device=device))
+    return build_updater(config, workload.model, plan, None, processes), batches

@@ -2,10 +2,10 @@
 
 import copy
 import json
-import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,10 +17,11 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from halfstep.cli import main
 
 REPOSITORY = Path(__file__).resolve().parents[1]
+NARROW_CLI = [sys.executable, "-m", "tests.narrow_cli"]
 # Three epochs of three steps, the last batch of each short.
 TINY_RUN = (
     *("model=yolov3_tiny", "image_size=64", "batch_size=4", "epochs=3", "device=cpu"),
-    *("data.generated.train_images=11", "data.generated.val_images=4"),
+    *("data.generated.train_images=11", "data.generated.val_images=4", "plots=false"),
 )
 _TIMINGS = ("images_per_second", "peak_memory_gib")
 
@@ -51,15 +52,20 @@ class Command:
 def start_training(*arguments, **options):
     """The narrowed models in a process of their own, for tests that send it signals."""
     return subprocess.Popen(
-        [sys.executable, "-m", "tests.narrow_train", *map(str, arguments)],
-        cwd=REPOSITORY,
-        env=os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())},
+        [*NARROW_CLI, "train", *map(str, arguments)],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
         start_new_session=True,
         **options,
     )
+
+
+def wait_for_steps(process, folder, pattern="metrics.jsonl"):
+    """Until a run in `folder` has logged a step."""
+    while not any(file.stat().st_size for file in Path(folder).glob(pattern)):
+        assert process.poll() is None, process.stdout.read()
+        time.sleep(0.02)
 
 
 def checkpoint_of(run, name="last.pt"):

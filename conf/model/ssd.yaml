@@ -7,7 +7,7 @@ defaults:
 model:
   name: ssd
   optimizer: adamw
-  lr: {sgd: 0.01, adamw: 0.001}
+  lr: {sgd: 0.01, adamw: 0.003, fine_tuning: 0.25}
   nms_iou: 0.45
   on_own_data: {image_size: 512, batch_size: 8, epochs: 100, backbone: mobilenet_v1}
   on_generated_data: {image_size: 128, batch_size: 8, epochs: 6, backbone: mobilenet_v1}

@@ -82,7 +82,7 @@ def _below(files: list[str], top: str) -> ByClass:
 
 def _by_role(files: list[str], reading: Reading) -> dict[str, list[str]]:
     """By the split folders at the top of the dataset, below any folders that only wrap it."""
-    by_role = defaultdict(list)
+    by_role: dict[str, list[str]] = defaultdict(list)
     for folder, members in _below(files, _common_folder(files)).items():
         by_role[role_of(folder) or ""] += members
     if "train" not in by_role:

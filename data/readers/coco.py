@@ -88,7 +88,7 @@ def _load(file: str) -> dict[str, Any] | None:
 
 
 def _without_masks(entry: dict[str, Any]) -> dict[str, Any]:
-    """Dropped as they are parsed, since they are most of a file. A polygon can stand in for a box."""
+    """Dropped as they are parsed, being most of a file. A polygon can stand in for a box."""
     polygons = entry.pop("segmentation", None)
     if polygons and not entry.get("bbox"):
         with suppress(TypeError, ValueError, KeyError):

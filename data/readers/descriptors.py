@@ -98,7 +98,7 @@ def _names(value: Any, prefix: str, file: str, index: FileIndex) -> list[str]:
 
 
 def locate(written: str, prefix: str, file: str) -> str | None:
-    """Such paths are mostly stale, or relative to another folder. The longest end that exists wins."""
+    """Such paths are mostly stale, or relative to elsewhere. The longest end that exists wins."""
     home = os.path.dirname(file)
     joined = os.path.expanduser(os.path.join(prefix, written).replace("\\", "/"))
     parts, own_parts = written_parts(joined), written_parts(written)

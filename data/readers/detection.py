@@ -198,7 +198,8 @@ def _read_labels(
         if reading.records or reading.problems:
             if others := [other for other in present[place + 1 :] if coverage[other] >= 1]:
                 notes.append(
-                    f"The labels are read as {name}, and could also be {' or '.join(others)}. data.format decides."
+                    f"The labels are read as {name}, and could also be {' or '.join(others)}. "
+                    "data.format decides."
                 )
             return reading
     what = "detection" if source.format == "auto" else source.format

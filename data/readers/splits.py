@@ -88,7 +88,9 @@ def assign_splits(
             f"{shared:,} validation images are also trained on, which inflates scores."
         )
     return {
-        role: sorted(places, key=lambda at: reading.records[at].image)
+        role: sorted(
+            places, key=lambda at: (name_key(reading.records[at].image), reading.records[at].image)
+        )
         for role, places in splits.items()
     }
 
@@ -142,7 +144,8 @@ def _from_sources(reading: Reading, index: FileIndex, sources: Mapping[str, list
             else:
                 if role != "test":  # Test images are often withheld, and training reads none.
                     reading.problems.append(
-                        f"{source}, line {number}: no image is named '{entry[:200]}'. Add it, or remove the line."
+                        f"{source}, line {number}: no image is named '{entry[:200]}'. Add it, or "
+                        "remove the line."
                     )
     reading.count(
         "Listed images left out for having no usable labels", list(dict.fromkeys(unlabelled))

@@ -2,32 +2,36 @@
 
 import math
 
-import torch
-
 from halfstep.config.schema import FreezeSettings, TrainConfig
 from halfstep.config.section import chosen
+from halfstep.data.order import Order
 from halfstep.engine import batch_norm
+from halfstep.engine.accumulation import Accumulation
 from halfstep.engine.checkpoint_file import Checkpoint
 from halfstep.engine.checkpoints import SavePolicy
 from halfstep.engine.contract import Model
-from halfstep.engine.device import place
+from halfstep.engine.device import choose_device, place
 from halfstep.engine.ema import Ema
 from halfstep.engine.freezing import Freezer, Stage, gradual_stages
-from halfstep.engine.gradients import Accumulation
+from halfstep.engine.keep_fp32 import keep_in_fp32
 from halfstep.engine.optimizer import Optimizer, OptimizerSettings
 from halfstep.engine.precision import LossScale, Precision, choose_precision
+from halfstep.engine.processes import ALONE, Processes
 from halfstep.engine.progress import Plan
 from halfstep.engine.sam import Sam
 from halfstep.engine.schedule import Schedule
+from halfstep.engine.timings import Timings
 from halfstep.engine.update import Updater
 from halfstep.errors import InputError, first_line
 
 
-def build_plan(config: TrainConfig, steps_per_epoch: int) -> Plan:
+def build_plan(config: TrainConfig, order: Order) -> Plan:
     return Plan(
-        total_steps=chosen(config.epochs) * steps_per_epoch,
-        steps_per_epoch=steps_per_epoch,
-        evaluate_every=chosen(config.evaluate_every_epochs) * steps_per_epoch,
+        samples=order.samples,
+        batch_size=order.batch_size,
+        total_steps=chosen(config.epochs) * order.steps_per_epoch,
+        steps_per_epoch=order.steps_per_epoch,
+        evaluate_every=chosen(config.evaluate_every_epochs) * order.steps_per_epoch,
         log_every=chosen(config.log_every_steps),
         stop_after=config.stop_after,
         evaluate_at_start=config.evaluate_at_start,
@@ -48,11 +52,18 @@ def build_save_policy(config: TrainConfig, plan: Plan) -> SavePolicy:
 
 
 def build_updater(
-    config: TrainConfig, model: Model, plan: Plan, resumed: Checkpoint | None = None
+    config: TrainConfig,
+    model: Model,
+    plan: Plan,
+    resumed: Checkpoint | None = None,
+    processes: Processes = ALONE,
 ) -> Updater:
-    device = torch.device(config.device)
+    if not resumed:
+        processes.copy_from_main(model.state_dict().values())
+    device = choose_device(config.device)
     precision = Precision(choose_precision(config.precision.name, device), device)
     place(model, device)
+    keep_in_fp32(model, config.precision.keep_fp32, device)
     batch_norm.set_momentum(model, chosen(config.model.norm_momentum))
     stages = _freeze_stages(config.freeze, model, plan.steps_per_epoch)
     freezer = Freezer(model, stages, chosen(config.freeze.warmup_steps))
@@ -81,7 +92,9 @@ def build_updater(
         ema=Ema(model, chosen(config.ema.horizon_steps)) if config.ema.enabled else None,
         sam=sam,
         clip_norm=optimizer.clip_norm,
-        compile=config.compile,
+        compile=config.compile != "auto" and config.compile,
+        processes=processes,
+        timings=Timings(device if config.profile else None),
     )
     if resumed:
         _restore(updater, resumed)

@@ -15,7 +15,7 @@ from halfstep.config.tools import CheckConfig
 from halfstep.data.dataset import DetectionDataset, Split
 from halfstep.data.image_sets import ImageDataset, ImageSplit
 from halfstep.data.readers.detection import NoLabelsError
-from halfstep.engine.run_folder import make_report_folder
+from halfstep.engine.run_files import make_report_folder
 from halfstep.errors import InputError, bulleted
 from halfstep.files import write_text
 from halfstep.pictures.dataset_pictures import draw_dataset
@@ -54,7 +54,8 @@ def check(config: CheckConfig) -> int:
     if duplicates:
         listing = bulleted([" = ".join(pair) for pair in duplicates])
         notes.append(
-            f"Images duplicated across splits, which inflates scores: {len(duplicates):,}.\n{listing}"
+            f"Images duplicated across splits, which inflates scores: {len(duplicates):,}.\n"
+            f"{listing}"
         )
     for note in notes:
         log.warning(note)

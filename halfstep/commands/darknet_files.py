@@ -50,8 +50,9 @@ def read_darknet_weights(source: str, settings: ModelSettings) -> Weights:
     )
     if len(classes) != class_count:
         raise InputError(
-            f"{names_file}: names {len(classes)} classes, but {source} was trained on {class_count}. "
-            "model.names names the weights' classes; a dataset's own are found with the dataset."
+            f"{names_file}: names {len(classes)} classes, but {source} was trained on "
+            f"{class_count}. model.names names the weights' classes; a dataset's own are found "
+            "with the dataset."
         )
     return Weights(
         source,

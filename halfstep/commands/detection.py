@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from halfstep.commands.darknet_files import network_of
+from halfstep.commands.own_model import build_own_model
 from halfstep.commands.reading import read_detection_data
 from halfstep.commands.workload import Workload, describe_storage, own_settings
 from halfstep.config.automatic import model_defaults, resolve_recipe, with_defaults
@@ -18,6 +19,7 @@ from halfstep.config.models import (
     FasterRcnnSettings,
     ModelBase,
     ModelSettings,
+    OwnSettings,
     SsdSettings,
     YoloSettings,
 )
@@ -30,6 +32,7 @@ from halfstep.data.dataset import CROWD, DetectionDataset, Split
 from halfstep.data.fitted_images import FittedImages
 from halfstep.data.order import Order
 from halfstep.engine.checkpoint_file import Checkpoint
+from halfstep.engine.processes import Processes
 from halfstep.errors import InputError
 from halfstep.models.average_precision import DetectionEvaluator
 from halfstep.models.detector import DataProfile, Detector
@@ -48,17 +51,23 @@ _FEW_IMAGES = 5_000
 
 
 def build_detector(settings: ModelSettings, classes: Sequence[str]) -> Detector:
+    if isinstance(settings, OwnSettings):
+        return build_own_model(settings, classes, Detector)  # type: ignore[type-abstract]
     return _DETECTORS[type(settings)](classes=classes, **own_settings(settings))
 
 
 def stride_of(settings: ModelSettings, image_size: int) -> int:
     """Also checks that `image_size` is a multiple of it."""
-    stride = _DETECTORS[type(settings)].stride_for(settings.model_dump())
+    if isinstance(settings, OwnSettings):
+        stride = settings.stride
+    else:
+        stride = _DETECTORS[type(settings)].stride_for(settings.model_dump())
     if image_size % stride:
         below = image_size // stride * stride
         nearest = " or ".join(str(size) for size in (below, below + stride) if size)
         raise InputError(
-            f"image_size={image_size}: {settings.name} needs a multiple of {stride}, such as {nearest}."
+            f"image_size={image_size}: {settings.name} needs a multiple of {stride}, such as "
+            f"{nearest}."
         )
     return stride
 
@@ -72,13 +81,16 @@ def check_canvas(settings: ModelSettings, canvas: Canvas) -> Canvas:
 
 
 def prepare_detection(
-    config: TrainConfig, resumed: Checkpoint | None, inherited: Mapping[str, Any]
+    config: TrainConfig,
+    resumed: Checkpoint | None,
+    inherited: Mapping[str, Any],
+    processes: Processes,
 ) -> Workload:
     """Read the data, resolve what depends on it in `config`, and build the model.
 
     `inherited` holds the settings that the initial weights' heads were trained with, if any.
     """
-    data, family = config.data, _DETECTORS[type(config.model)]
+    data, family = config.data, _DETECTORS.get(type(config.model))
     assert isinstance(data, DetectionData)
     canvas = Canvas(**resumed["data"]["canvas"]) if resumed else None
     if isinstance(config.model, DarknetSettings) and not config.image_size:
@@ -87,7 +99,7 @@ def prepare_detection(
     image_size = config.image_size = config.image_size or model_defaults(config).image_size
     stride = stride_of(config.model, 0 if canvas else image_size)
     dataset = read_detection_data(data, to_train=True)
-    resolve_recipe(config, len(dataset.train))
+    resolve_recipe(config, len(dataset.train), processes.count)
     canvas = canvas or Canvas.for_images(dataset.train.sizes, image_size, stride, data.resize)
     other_scales = (
         canvas.other_scales(stride) if getattr(config.model, "multi_scale", False) else []
@@ -100,17 +112,20 @@ def prepare_detection(
         train.keep_in_memory()
         val.keep_in_memory()
 
-    if not resumed:
+    if family and not resumed:
         profile = DataProfile(image_size, _box_sizes(dataset.train, train), inherited)
         config.model = with_defaults(
             config.model, family.fit_settings(config.model.model_dump(), profile)
         )
 
-    order = Order(len(dataset.train), chosen(config.batch_size), config.seed)
+    order = Order(
+        len(dataset.train), chosen(config.batch_size), config.seed, processes.rank, processes.count
+    )
     augmenter = Augmenter(dataset.train, train, Augmentation(**data.augment.model_dump()))
     model = build_detector(config.model, dataset.classes)
     return Workload(
         model=model,
+        dataset=dataset,
         order=order,
         training=TrainingBatches(augmenter, order, other_scales),
         validation=ValidationBatches(val, order.batch_size, dataset.val),
@@ -127,7 +142,7 @@ def prepare_detection(
             "images": f"{canvas.width}×{canvas.height}, {canvas.resize}, {storage}",
         },
         notes=dataset.notes + _hints(config, dataset),
-        sample_image=dataset.val.images.path(0),
+        has_static_shapes=family in (Yolo, Ssd),
     )
 
 

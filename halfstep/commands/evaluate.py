@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from halfstep.class_names import match_names
+from halfstep.commands.launch import launch
 from halfstep.commands.reading import read_detection_data, read_image_data
 from halfstep.commands.trained import Trained, load_trained
 from halfstep.commands.whole_images import validation_views
@@ -23,9 +24,10 @@ from halfstep.data.image_batches import StoredImages, stored_side
 from halfstep.data.image_sets import ImageSplit
 from halfstep.data.loader import load
 from halfstep.engine.contract import Evaluator
-from halfstep.engine.evaluation import gather_findings
+from halfstep.engine.evaluation import gather_findings, pool_findings
+from halfstep.engine.processes import is_launched, joined
 from halfstep.engine.reporter import describe_evaluation
-from halfstep.engine.run_folder import make_report_folder
+from halfstep.engine.run_files import make_report_folder
 from halfstep.errors import InputError
 from halfstep.files import write_text
 from halfstep.models.average_precision import DetectionEvaluator
@@ -41,7 +43,41 @@ Prepared = tuple[CountedBatches, Evaluator, int]  # and the number of images sco
 
 
 def evaluate(config: EvalConfig, request: ModelRequest) -> int:
-    trained = load_trained(config, request)
+    if config.devices > 1 and not is_launched():
+        arguments = [f"{key}={text}" for key, text in request.typed.items()]
+        return launch(["eval", *arguments], config.devices, config.device)
+    with joined() as processes:
+        trained = processes.together(lambda: load_trained(config, request))
+        batches, evaluator, images = processes.together(lambda: _prepare(trained, config, request))
+        folder = processes.from_main(lambda: make_report_folder(config.run_dir, "eval"))
+        precision = trained.precision
+        log.info(f"Scoring {trained.weights.origin} on {images:,} images, in {precision.name}.")
+        numbers = range(processes.rank, len(batches), processes.count)
+        stream = load(batches, numbers, workers=config.workers, device=precision.device)
+        own = gather_findings(
+            trained.model,
+            evaluator,
+            zip(numbers, stream, strict=True),
+            precision,
+            trained.config.seed,
+        )
+        evaluation = evaluator.result(pool_findings(own, processes))
+    log.info(describe_evaluation(evaluation))
+    summary = {
+        "status": "finished",
+        "images": images,
+        "metrics": evaluation.metrics,
+        "per_class": evaluation.per_class,
+    }
+    if processes.is_main:
+        write_text(
+            folder / "summary.json", json.dumps(summary, indent=2, ensure_ascii=False) + "\n"
+        )
+    log.info(f"Wrote {folder / 'summary.json'}")
+    return 0
+
+
+def _prepare(trained: Trained, config: EvalConfig, request: ModelRequest) -> Prepared:
     data = trained.config.data
     # A run's own data is split as the run split it; other data is taken as it is.
     is_own = (
@@ -50,28 +86,8 @@ def evaluate(config: EvalConfig, request: ModelRequest) -> int:
     if not is_own and data.is_generated:
         raise InputError("data.root is needed: the dataset to score the model on.")
     if isinstance(data, DetectionData):
-        batches, evaluator, images = _for_detection(trained, data, config, bool(is_own))
-    else:
-        batches, evaluator, images = _for_whole_images(trained, data, config, bool(is_own))
-    folder = make_report_folder(config.run_dir, "eval")
-    log.info(f"Scoring {trained.weights.origin} on {images:,} images, in {trained.precision.name}.")
-    stream = load(
-        batches, range(len(batches)), workers=config.workers, device=trained.precision.device
-    )
-    numbered = enumerate(stream)
-    evaluation = evaluator.result(
-        gather_findings(trained.model, evaluator, numbered, trained.precision, trained.config.seed)
-    )
-    log.info(describe_evaluation(evaluation))
-    summary = {
-        "status": "finished",
-        "images": images,
-        "metrics": evaluation.metrics,
-        "per_class": evaluation.per_class,
-    }
-    write_text(folder / "summary.json", json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
-    log.info(f"Wrote {folder / 'summary.json'}")
-    return 0
+        return _for_detection(trained, data, config, bool(is_own))
+    return _for_whole_images(trained, data, config, bool(is_own))
 
 
 def _for_detection(
@@ -137,13 +153,15 @@ def _match(trained: Trained, theirs: list[str]) -> tuple["np.typing.NDArray[np.i
     matches = match_names(theirs, ours)
     if not trained.weights.is_named and len(ours) == len(theirs):
         log.warning(
-            "The weights name no classes, so they are taken in the dataset's order. model.names=FILE names them."
+            "The weights name no classes, so they are taken in the dataset's order. "
+            "model.names=FILE names them."
         )
         matches = {at: at for at in range(len(ours))}
     if not matches:
         raise InputError(
             f"The model and the dataset share no class name. The model has {', '.join(ours[:5])}; "
-            f"the dataset has {', '.join(theirs[:5]) or 'none'}. Rename one side's (model.names, data.names)."
+            f"the dataset has {', '.join(theirs[:5]) or 'none'}. Rename one side's (model.names, "
+            "data.names)."
         )
     if unknown := [name for at, name in enumerate(theirs) if at not in matches]:
         log.warning(f"Not scored, since the model does not know them: {', '.join(unknown)}.")

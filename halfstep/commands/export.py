@@ -64,7 +64,8 @@ def _write_darknet(trained: Trained, out: Path) -> str:
         cfg_file.exists() or (names_file.exists() and read_text(names_file) != names)
     ):
         raise InputError(
-            f"out={out}: would overwrite your own {cfg_file.name} or {names_file.name}. Choose another name."
+            f"out={out}: would overwrite your own {cfg_file.name} or {names_file.name}. Choose "
+            "another name."
         )
 
     canvas, state = trained.canvas, model.state_dict()

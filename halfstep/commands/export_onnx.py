@@ -18,6 +18,7 @@ from halfstep.data.image_files import Size
 from halfstep.data.shapes import generate_shapes
 from halfstep.errors import InputError, RunError
 from halfstep.files import replacing
+from halfstep.models.classifier.base import ImageClassifier
 from halfstep.models.detector import Detector
 from halfstep.models.faster_rcnn import FasterRcnn
 from halfstep.models.moco import Moco
@@ -46,7 +47,8 @@ class _Deployed(nn.Module):
             return self.model.scored_boxes(self.model.look({"images": images}))
         if isinstance(self.model, Moco):
             return (self.model.query.features(images),)
-        return (self.model(images).softmax(dim=1),)
+        assert isinstance(self.model, ImageClassifier)
+        return (self.model.logits(images).softmax(dim=1),)
 
 
 def write_onnx(trained: Trained, out: Path) -> str:
@@ -110,7 +112,7 @@ def _sample_images() -> list[Image.Image]:
 def _metadata(trained: Trained) -> dict[str, Any]:
     data, model = trained.config.data, trained.model
     preprocessing: dict[str, Any] = {"layout": "NHWC", "dtype": "uint8", "channels": "RGB"}
-    metadata = {
+    metadata: dict[str, Any] = {
         "halfstep": __version__,
         "model": trained.config.model.name,
         "classes": trained.classes,

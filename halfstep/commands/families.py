@@ -11,28 +11,31 @@ from halfstep.commands.detection import build_detector, prepare_detection
 from halfstep.commands.whole_images import build_encoder_model, prepare_whole_images
 from halfstep.commands.workload import Workload
 from halfstep.config.automatic import resolve_backbone
-from halfstep.config.models import ClassifierSettings, DarknetSettings, MocoSettings, ModelSettings
+from halfstep.config.datasets import ImageData
+from halfstep.config.models import DarknetSettings
 from halfstep.config.schema import TrainConfig
 from halfstep.engine.checkpoint_file import Checkpoint
 from halfstep.engine.contract import Model
+from halfstep.engine.processes import ALONE, Processes
 from halfstep.engine.transfer import load_initial_weights
 from halfstep.engine.weight_sources import Weights, read_weights
 from halfstep.models.yolo.weights_file import is_darknet_file
 
 
-def build_model(settings: ModelSettings, classes: Sequence[str]) -> Model:
-    if isinstance(settings, ClassifierSettings | MocoSettings):
-        return build_encoder_model(settings, classes)
-    return build_detector(settings, classes)
+def build_model(config: TrainConfig, classes: Sequence[str]) -> Model:
+    build = build_encoder_model if isinstance(config.data, ImageData) else build_detector
+    return build(config.model, classes)
 
 
-def prepare_workload(config: TrainConfig, resumed: Checkpoint | None = None) -> Workload:
+def prepare_workload(
+    config: TrainConfig, resumed: Checkpoint | None = None, processes: Processes = ALONE
+) -> Workload:
     """Resolves all that is automatic in `config`, apart from the hardware."""
     weights = _read_initial_weights(config) if not resumed else None
     resolve_backbone(config, _backbone_of(weights) if weights else {})
     torch.manual_seed(config.seed)
-    if isinstance(config.model, ClassifierSettings | MocoSettings):
-        workload = prepare_whole_images(config)
+    if isinstance(config.data, ImageData):
+        workload = prepare_whole_images(config, processes)
     else:
         has_heads = (
             weights
@@ -40,7 +43,7 @@ def prepare_workload(config: TrainConfig, resumed: Checkpoint | None = None) -> 
             and not config.weights_part
         )
         workload = prepare_detection(
-            config, resumed, weights.settings if weights and has_heads else {}
+            config, resumed, weights.settings if weights and has_heads else {}, processes
         )
     if weights:
         classes = workload.facts["classes"]

@@ -19,13 +19,15 @@ from halfstep.data.image_files import probe, upright_rgb
 from halfstep.data.image_sets import ImageArray, ImageSplit
 from halfstep.engine.contract import Batch
 from halfstep.errors import InputError
-from halfstep.models.classifier import Classifier
+from halfstep.models.classifier.base import ImageClassifier
 from halfstep.models.detector import Detector
 
 _DETECTION_MIN_SCORE = 0.25
 
 
 class Prediction(NamedTuple):
+    """One object in an image, or one class of it."""
+
     label: str
     score: float
     box: tuple[float, ...] | None = None  # x0, y0, x1, y1 in the image's pixels; None for a class
@@ -42,10 +44,10 @@ def predict_images(
     min_score: float | None,
 ) -> Iterator[tuple[str, list[Prediction] | InputError]]:
     """Each image's predictions, best first, or else why it could not be read."""
-    if not isinstance(trained.model, Detector | Classifier):
+    if not isinstance(trained.model, Detector | ImageClassifier):
         raise InputError(
-            f"{trained.weights.origin}: {trained.config.model.name} has no classes to predict. Train "
-            "a classifier on it: model=classifier freeze=backbone weights=RUN"
+            f"{trained.weights.origin}: {trained.config.model.name} has no classes to predict. "
+            "Train a classifier on it: model=classifier freeze=backbone weights=RUN"
         )
     names = list(images)
     batches = (names[start : start + batch_size] for start in range(0, len(names), batch_size))
@@ -102,7 +104,8 @@ def _run(trained: Trained, batch: Batch, min_score: float | None) -> list[list[P
             [Prediction(classes[label], score, tuple(box)) for box, score, label in each]
             for each in by_image
         ]
-    scores, labels = model(batch["images"]).softmax(dim=1).sort(dim=1, descending=True)
+    assert isinstance(model, ImageClassifier)
+    scores, labels = model.logits(batch["images"]).softmax(dim=1).sort(dim=1, descending=True)
     return [
         [
             Prediction(classes[label], score)

@@ -11,7 +11,7 @@ from halfstep.commands.trained import load_trained
 from halfstep.config.tools import ModelRequest, PredictConfig
 from halfstep.data.image_files import IMAGE_SUFFIXES, read_image
 from halfstep.data.readers.file_index import image_files
-from halfstep.engine.run_folder import make_output_folder
+from halfstep.engine.run_files import make_output_folder
 from halfstep.errors import InputError, RunError, bulleted, first_line
 from halfstep.files import write_text
 from halfstep.pictures.drawing import Label, draw_labels
@@ -28,7 +28,8 @@ def predict(config: PredictConfig, request: ModelRequest) -> int:
     batches = predict_images(trained, files, config.batch_size, config.min_score)
     folder = make_output_folder(config.run_dir, "predict")
     log.info(
-        f"Predicting on {len(files):,} images with {trained.weights.origin}, in {trained.precision.name}."
+        f"Predicting on {len(files):,} images with {trained.weights.origin}, in "
+        f"{trained.precision.name}."
     )
     rows, problems = [], []
     try:

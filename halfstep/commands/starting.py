@@ -10,7 +10,8 @@ from halfstep.config.resume import resume_config
 from halfstep.config.schema import TrainConfig
 from halfstep.config.section import chosen
 from halfstep.engine.checkpoint_file import Checkpoint, DamagedFileError, read_checkpoint
-from halfstep.engine.run_folder import RunFolder, make_output_folder
+from halfstep.engine.run_files import make_output_folder, read_summary
+from halfstep.engine.run_folder import RunFolder
 from halfstep.errors import InputError
 from halfstep.terminal import argument
 
@@ -22,10 +23,10 @@ class Start(NamedTuple):
     folder: RunFolder | None = None  # locked; None where the run has yet to claim a folder
     checkpoint: Checkpoint | None = None
     messages: tuple[str, ...] = ()
+    is_over: bool = False
 
 
-def find_start(request: TrainRequest, locks: ExitStack) -> Start | None:
-    """None where `resume=auto` finds a finished run that kept no checkpoint."""
+def find_start(request: TrainRequest, locks: ExitStack) -> Start:
     resume, run_dir = request.values.get("resume"), request.values.get("run_dir")
     target = RunFolder(Path(run_dir).expanduser()) if run_dir else None
     if resume == "auto" and target and target.holds_a_run():
@@ -74,13 +75,13 @@ def _refuse_if_taken(folder: RunFolder) -> None:
         )
 
 
-def _continue_or_restart(request: TrainRequest, folder: RunFolder) -> Start | None:
+def _continue_or_restart(request: TrainRequest, folder: RunFolder) -> Start:
     if newest := folder.checkpoints.read_newest():
         return _from_checkpoint(request, folder, *newest)
-    summary = folder.read_summary()
+    summary = read_summary(folder.path)
     if summary.get("status") == "finished":
         log.info(f"{folder.path} has already finished.")
-        return None
+        return Start(chosen(request.new_run), folder, is_over=True)
     # Starting over is safe only in a folder of ours that never had a checkpoint.
     if "status" not in summary or folder.has_ever_saved():
         raise InputError(
@@ -144,6 +145,18 @@ def _from_checkpoint(
     request: TrainRequest, folder: RunFolder | None, path: Path, checkpoint: Checkpoint
 ) -> Start:
     config, changes = resume_config(checkpoint["config"], request)
+    step, summary = checkpoint["step"], read_summary(folder.path) if folder else {}
+    has_same_end = config.epochs == checkpoint["config"]["epochs"]
+    if (
+        folder
+        and has_same_end
+        and (summary.get("status"), summary.get("step")) == ("finished", step)
+    ):
+        log.info(
+            f"{folder.path} has already finished, at step {step:,}. To train on, give more than "
+            f"its epochs={config.epochs}."
+        )
+        return Start(config, folder, is_over=True)
     messages = [f"Resuming from {path} at step {checkpoint['step']:,}."]
     if request.values.get("weights"):
         messages.append("resume wins over weights, which is not read.")

@@ -1,96 +1,145 @@
 """`halfstep train`: prepare a run, then hand it to the engine's loop."""
 
 import logging
+import math
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from halfstep.commands.assembly import build_plan, build_updater
 from halfstep.commands.families import prepare_workload
-from halfstep.commands.run import Run
+from halfstep.commands.launch import launch
+from halfstep.commands.opening_words import describe_start
+from halfstep.commands.run import Ending, Run
 from halfstep.commands.starting import Start, check_same_data, claim_folder, find_start
-from halfstep.commands.summary import describe_start
 from halfstep.commands.workload import Workload
 from halfstep.config.request import TrainRequest
 from halfstep.config.schema import TrainConfig
+from halfstep.config.section import chosen
+from halfstep.engine.checkpoint_file import Checkpoint
 from halfstep.engine.device import choose_device, set_up
 from halfstep.engine.precision import choose_precision
-from halfstep.engine.progress import Progress
+from halfstep.engine.processes import Processes, is_launched, joined
+from halfstep.engine.progress import Plan, Progress
+from halfstep.engine.run_files import make_output_folder
+from halfstep.engine.run_folder import RunFolder
 from halfstep.errors import InputError
 from halfstep.terminal import logging_to
 
 log = logging.getLogger(__name__)
 
+Prepare = Callable[[TrainConfig, Checkpoint | None, Processes], Workload]
+
 _MOST_WORKERS = 8
+_FEWEST_STEPS_TO_COMPILE = 20_000  # A few minutes of compiling, against a fifth of the run.
 
 
 def train(request: TrainRequest) -> int:
     """Returns the exit status."""
-    with ExitStack() as held:
-        run = _prepare(request, held)
-        return run.train() if run else 0
+    return carry_out(request, prepare_workload).status
 
 
-def _prepare(request: TrainRequest, held: ExitStack) -> Run | None:
-    """None where nothing is left to do. The checkpoint is let go on return, to free its memory."""
-    start = find_start(request, held)
-    if start is None or _is_over(start):
-        return None
-    config, resumed = start.config, start.checkpoint
-    _set_up_hardware(config)
-    workload = prepare_workload(config, resumed)
-    _choose_workers(config, workload)
-    plan = build_plan(config, workload.order.steps_per_epoch)
-    progress = Progress(**resumed["progress"]) if resumed else Progress()
-    if resumed and not check_same_data(resumed["data"], workload.facts, config):
-        log.warning("The dataset has changed, so the best score starts afresh.")
-        progress.forget_best()
-    if progress.step > plan.total_steps:
-        raise InputError(
-            f"epochs={config.epochs}: ends at step {plan.total_steps:,}, but the run is already at "
-            f"{progress.step:,}. Give more epochs."
-        )
-    updater = build_updater(config, workload.model, plan, resumed)
-
-    folder = start.folder or claim_folder(config, held)
-    if not start.folder:
-        progress.forget_best()  # best.pt stays in the folder that this run branches off.
-    config.run_dir = str(folder.path)
-    held.enter_context(logging_to(folder.log_file()))
-    log.info("\n".join([describe_start(config, workload, updater, plan), *start.messages]))
-    for note in workload.notes:
-        log.warning(note)
-    if not resumed and not config.weights and any(updater.freezer.release_steps().values()):
-        log.warning("The frozen weights are random, since no weights= was given.")
-    return Run(config, folder, workload, updater, plan, progress)
+def carry_out(request: TrainRequest, prepare: Prepare) -> Ending:
+    with joined() as processes, ExitStack() as held:
+        start = processes.from_main(lambda: find_start(request, held))
+        if start.is_over:
+            return Ending(0, start.folder.path if start.folder else None)
+        if start.config.devices > 1 and not is_launched():
+            held.close()
+            return _hand_over(request, start)
+        run = _prepare(_share_batch(start, request, processes), prepare, processes, held)
+        del start  # and with it the checkpoint's memory
+        return run.train()
 
 
-def _is_over(start: Start) -> bool:
-    """Decided from the checkpoint alone, so that repeating a finished command is cheap."""
-    config, checkpoint = start.config, start.checkpoint
-    if not checkpoint or not start.folder:
-        return False
-    step, summary = checkpoint["step"], start.folder.read_summary()
-    # A run killed between its last save and its summary still has that summary to write.
-    if summary.get("step") != step:
-        return False
-    if summary.get("status") == "finished" and config.epochs == checkpoint["config"]["epochs"]:
-        log.info(
-            f"{start.folder.path} has already finished, at step {step:,}. To train on, give more "
-            f"than its epochs={config.epochs}."
-        )
-        return True
-    return False
-
-
-def _set_up_hardware(config: TrainConfig) -> None:
+def set_up_hardware(config: TrainConfig) -> None:
     device = choose_device(config.device)
-    config.device = str(device)
+    config.device = "cuda" if device.type == "cuda" and is_launched() else str(device)
     config.precision.name = choose_precision(config.precision.name, device)
     set_up(device, deterministic=config.deterministic)
 
 
-def _choose_workers(config: TrainConfig, workload: Workload) -> None:
+def _hand_over(request: TrainRequest, start: Start) -> Ending:
+    """To one process a device, which start again from what was typed."""
+    config = start.config
+    folder = (
+        start.folder.path if start.folder else make_output_folder(config.run_dir, config.model.name)
+    )
+    status = launch(
+        ["train", *request.arguments, f"run_dir={folder}"], config.devices, config.device
+    )
+    return Ending(status, folder)
+
+
+def _share_batch(start: Start, request: TrainRequest, processes: Processes) -> Start:
+    """On another number of processes, a resumed run keeps its micro-batches' size if it can."""
+    before = (start.checkpoint or {}).get("processes", processes.count)
+    if before == processes.count:
+        return start
+    accumulation = start.config.accumulation
+    if accumulation.auto or not request.typed.keys() & {"accumulation", "accumulation.steps"}:
+        accumulation.steps = math.ceil(chosen(accumulation.steps) * before / processes.count)
+    message = f"Changed: devices={processes.count} (was {before}), with the same batch"
+    return start._replace(messages=(*start.messages, message))
+
+
+def _prepare(start: Start, prepare: Prepare, processes: Processes, held: ExitStack) -> Run:
+    config, resumed = start.config, start.checkpoint
+
+    def build() -> tuple[Workload, Plan, Progress]:
+        set_up_hardware(config)
+        workload = prepare(config, resumed, processes)
+        plan = build_plan(config, workload.order)
+        _choose_speed_settings(config, workload, plan)
+        return workload, plan, _progress_so_far(start, workload, plan)
+
+    workload, plan, progress = processes.together(build)
+    updater = processes.together(
+        lambda: build_updater(config, workload.model, plan, resumed, processes)
+    )
+    folder: RunFolder = start.folder or processes.from_main(lambda: claim_folder(config, held))
+    config.run_dir = str(folder.path)
+    if processes.is_main:
+        held.enter_context(logging_to(folder.log_file()))
+
+    log.info("\n".join([describe_start(config, workload, updater, plan), *start.messages]))
+    for note in workload.notes:
+        log.warning(note)
+    if workload.summary.get("weights") == "random" and any(
+        updater.freezer.release_steps().values()
+    ):
+        log.warning("The frozen weights are random, since no weights= was given.")
+    return Run(config, folder, workload, updater, plan, progress)
+
+
+def _progress_so_far(start: Start, workload: Workload, plan: Plan) -> Progress:
+    if start.checkpoint is None:
+        return Progress()
+    progress = Progress(**start.checkpoint["progress"])
+    if not check_same_data(start.checkpoint["data"], workload.facts, start.config):
+        log.warning("The dataset has changed, so the best score starts afresh.")
+        progress.forget_best()
+    if not start.folder:
+        progress.forget_best()  # best.pt stays in the folder that this run branches off.
+    if progress.step > plan.total_steps:
+        raise InputError(
+            f"epochs={start.config.epochs}: ends at step {plan.total_steps:,}, but the run is "
+            f"already at {progress.step:,}. Give more epochs."
+        )
+    return progress
+
+
+def _choose_speed_settings(config: TrainConfig, workload: Workload, plan: Plan) -> None:
+    is_on_gpu = config.device != "cpu"
     if config.workers is None:
         # On a CPU, workers would only take cores from the model.
-        are_useful = workload.needs_workers and config.device != "cpu"
-        config.workers = min(_MOST_WORKERS, (os.cpu_count() or 1) - 1) if are_useful else 0
+        cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", config.devices))
+        config.workers = (
+            min(_MOST_WORKERS, max(0, cores - 1)) if is_on_gpu and workload.needs_workers else 0
+        )
+    if config.compile == "auto":
+        config.compile = (
+            is_on_gpu
+            and workload.has_static_shapes
+            and plan.total_steps >= _FEWEST_STEPS_TO_COMPILE
+        )

@@ -18,6 +18,7 @@ from halfstep.config.validation import set_key, validate
 from halfstep.data.canvas import Canvas
 from halfstep.engine.contract import Model
 from halfstep.engine.device import choose_device, place, set_up
+from halfstep.engine.keep_fp32 import keep_in_fp32
 from halfstep.engine.precision import Precision, choose_precision
 from halfstep.engine.weight_sources import Weights, read_weights
 from halfstep.errors import InputError, first_line
@@ -51,18 +52,21 @@ def load_trained(options: UsesModel, request: ModelRequest) -> Trained:
     if isinstance(config.data, DetectionData):
         facts["canvas"] = vars(_canvas(config, Canvas(**facts["canvas"]), options.image_size))
     config.image_size = options.image_size or config.image_size
-    model = build_model(config.model, facts["classes"])
+    model = build_model(config, facts["classes"])
     try:
         unfilled = model.load_state_dict(weights.tensors, strict=False).missing_keys
     except RuntimeError as error:
         unfilled = [first_line(error)]
     if any(not name.endswith("num_batches_tracked") for name in unfilled):
         raise InputError(
-            f"weights={options.weights}: does not fit the model that these keys describe. Leave the model keys out."
+            f"weights={options.weights}: does not fit the model that these keys describe. Leave "
+            "the model keys out."
         )
     device = choose_device(options.device)
     set_up(device, deterministic=False)
     place(model.eval(), device)
+    if options.precision != "fp32":
+        keep_in_fp32(model, config.precision.keep_fp32, device)
     return Trained(
         model,
         config,
@@ -82,7 +86,10 @@ def _from_halfstep(
             "run, checkpoint or export, or a darknet file."
         )
     tree = read_saved_config(weights.checkpoint["config"]).model_dump(mode="json")
-    if request.name not in (None, tree["model"]["name"]):
+    given = compose_tree({"model": request.name}, {})["model"] if request.name else tree["model"]
+    if "_target_" in given:
+        tree["model"]["_target_"] = given["_target_"]
+    if given.get("name") != tree["model"]["name"]:
         raise InputError(
             f"model={request.name}: {source} holds {tree['model']['name']}. Leave model= out."
         )
@@ -102,7 +109,8 @@ def _from_darknet(
     weights = read_darknet_weights(source, config.model)
     if weights.classes is None:
         raise InputError(
-            f"weights={source}: holds only a network's first layers, which can only start a training."
+            f"weights={source}: holds only a network's first layers, which can only start a "
+            "training."
         )
     assert isinstance(config.model, YoloSettings | DarknetSettings)
     assert isinstance(config.data, DetectionData)

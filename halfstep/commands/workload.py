@@ -2,11 +2,12 @@
 
 from collections.abc import Sized
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Protocol
 
 from halfstep.config.datasets import DataBase
 from halfstep.config.models import ModelBase, YoloBase
+from halfstep.data.dataset import DetectionDataset
+from halfstep.data.image_sets import ImageDataset
 from halfstep.data.loader import Batches
 from halfstep.data.order import Order
 from halfstep.engine.contract import Evaluator, Model
@@ -18,17 +19,18 @@ class CountedBatches(Batches, Sized, Protocol): ...
 @dataclass(frozen=True)
 class Workload:
     model: Model
+    dataset: DetectionDataset | ImageDataset | None  # None under `halfstep.fit`
     order: Order
     training: Batches
     validation: CountedBatches
-    evaluator: Evaluator
+    evaluator: Evaluator | None
     # A checkpoint's `data`: at least `classes`, `train_images` and the content's `fingerprint`.
     facts: dict[str, Any]
     summary: dict[str, str]  # lines for the start-up summary
     notes: list[str]
-    sample_image: Path | None  # to suggest for `predict`
     needs_workers: bool = True
     can_predict: bool = True
+    has_static_shapes: bool = True  # so that compiling pays
 
 
 def own_settings(settings: ModelBase) -> dict[str, Any]:

@@ -5,8 +5,6 @@ from difflib import get_close_matches
 from typing import Any
 
 import yaml
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
 
 from halfstep.config.section import Section, holds_text, keys_of
 from halfstep.errors import InputError
@@ -28,7 +26,10 @@ def parse_arguments(arguments: Sequence[str]) -> dict[str, str]:
 
 
 def parse_values(
-    typed: dict[str, str], schema: type[Section], groups: Collection[str] = ()
+    typed: dict[str, str],
+    schema: type[Section],
+    groups: Collection[str] = (),
+    untyped: Collection[str] = (),
 ) -> dict[str, Any]:
     """The typed keys that are not groups, with their values. Unknown keys are refused."""
     keys = keys_of(schema)
@@ -36,9 +37,12 @@ def parse_values(
     for key, text in typed.items():
         if key in groups:
             continue
-        if key not in keys:
-            raise InputError(unknown_key(key, [*keys, *groups]))
-        values[key] = _parse_value(key, text, is_text=holds_text(keys[key]))
+        if key in untyped:
+            values[key] = _parse_literal(key, text)
+        elif key in keys:
+            values[key] = _parse_value(key, text, is_text=holds_text(keys[key]))
+        else:
+            raise InputError(unknown_key(key, [*keys, *groups, *untyped]))
     return values
 
 
@@ -59,6 +63,14 @@ def _parse_value(key: str, text: str, *, is_text: bool) -> Any:
         return text[1:-1]
     if is_text or not text.startswith(("[", "{")):
         return text
+    return _parse_literal(key, text)
+
+
+def _parse_literal(key: str, text: str) -> Any:
+    # Imported here, since most command lines hold no list.
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.errors import HydraException
+
     try:
         return OverridesParser.create().parse_overrides([f"key={text}"])[0].value()
     except HydraException:

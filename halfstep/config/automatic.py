@@ -8,6 +8,7 @@ from halfstep.config.models import Defaults, DetectorOnBackbone, OnBackbone
 from halfstep.config.schema import TrainConfig
 from halfstep.config.section import chosen
 from halfstep.config.validation import S, validate
+from halfstep.errors import InputError
 
 
 def model_defaults(config: TrainConfig) -> Defaults:
@@ -22,7 +23,11 @@ def resolve_backbone(config: TrainConfig, inherited: Mapping[str, Any]) -> None:
     defaults = {"backbone": usual.backbone, "width": 64 if config.weights else usual.width}
     if isinstance(model, DetectorOnBackbone):
         defaults |= {"stem": "standard", "norm": "frozen" if config.weights else "live"}
-    defaults |= {key: inherited[key] for key in (*defaults, "stem") if inherited.get(key)}
+    defaults |= {
+        key: inherited[key]
+        for key in (*defaults, "stem", "version")
+        if inherited.get(key) and hasattr(model, key)
+    }
     config.model = with_defaults(model, defaults)
 
 
@@ -33,27 +38,35 @@ def with_defaults(section: S, defaults: Mapping[str, Any]) -> S:
     return validate(tree | missing, type(section))
 
 
-def resolve_recipe(config: TrainConfig, train_images: int) -> None:
+def resolve_recipe(config: TrainConfig, train_images: int, processes: int = 1) -> None:
     defaults = model_defaults(config)
     # A small dataset learns sooner from many small updates.
     doublings = (train_images >= 2_000) + (train_images >= 10_000)
     config.batch_size = config.batch_size or defaults.batch_size << doublings
     config.epochs = config.epochs or defaults.epochs
     config.accumulation.steps = config.accumulation.steps or 1
-    _resolve_optimizer(config)
+    _resolve_optimizer(config, processes)
     _resolve_durations(config, math.ceil(train_images / config.batch_size))
 
 
-def _resolve_optimizer(config: TrainConfig) -> None:
+def _resolve_optimizer(config: TrainConfig, processes: int) -> None:
     optimizer = config.optimizer
     base = optimizer.base or config.model.optimizer if optimizer.is_sam else optimizer.name
     defaults = {
         "base": base,
-        "lr": getattr(config.model.lr, base),
+        "lr": getattr(config.model.lr, base)
+        * (config.model.lr.fine_tuning if config.weights else 1),
         "weight_decay": {"sgd": 0.0005, "adamw": 0.05}[base],
-        "perturbations": config.accumulation.steps if optimizer.perturb == "micro_batch" else 1,
+        "perturbations": processes * chosen(config.accumulation.steps)
+        if optimizer.perturb == "micro_batch"
+        else 1,
     }
     config.optimizer = with_defaults(optimizer, defaults)
+    if (count := chosen(config.optimizer.perturbations)) > 1 and count % processes:
+        raise InputError(
+            f"optimizer.perturbations={count}: cannot be shared among {processes} processes. Use a "
+            "number of processes that divides it, or change it, which changes SAM's algorithm."
+        )
 
 
 def _resolve_durations(config: TrainConfig, steps_per_epoch: int) -> None:

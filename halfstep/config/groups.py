@@ -1,31 +1,31 @@
-"""Composing the YAML groups, with Hydra."""
+"""The YAML groups: the built-in ones, and a user's own in `conf/` of the working folder."""
 
+import json
 import re
-from importlib import resources
+from pathlib import Path
 from typing import Any, cast
 
-from hydra import compose, initialize_config_module
-from hydra.errors import HydraException
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
+import yaml
 
+from halfstep import conf
 from halfstep.config.validation import Tree, set_key
 from halfstep.errors import InputError, did_you_mean
 
-_PACKAGE = "halfstep.conf"
+BUILT_IN = Path(conf.__file__).resolve().parent
+
+
+def own_folder() -> Path | None:
+    folder = Path("conf").resolve()
+    return folder if folder.is_dir() and folder != BUILT_IN else None
 
 
 def list_groups() -> dict[str, list[str]]:
     """Each group's options. A file that starts with an underscore is a base for others."""
+    groups = sorted(folder.name for folder in BUILT_IN.glob("[!_]*") if folder.is_dir())
+    roots = [root for root in (BUILT_IN, own_folder()) if root]
     return {
-        folder.name: sorted(
-            file.name.removesuffix(".yaml")
-            for file in folder.iterdir()
-            if file.name.endswith(".yaml") and not file.name.startswith("_")
-        )
-        for folder in sorted(resources.files(_PACKAGE).iterdir(), key=lambda folder: folder.name)
-        if folder.is_dir() and not folder.name.startswith("_")
+        group: sorted({file.stem for root in roots for file in (root / group).glob("[!_]*.yaml")})
+        for group in groups
     }
 
 
@@ -35,24 +35,75 @@ def parse_choices(typed: dict[str, str]) -> dict[str, str]:
     choices = {key: text for key, text in typed.items() if key in groups}
     for group, option in choices.items():
         if option not in groups[group]:
-            hint = did_you_mean(option, groups[group])
+            hint = (
+                " To sweep over several, add -m."
+                if "," in option
+                else did_you_mean(option, groups[group])
+            )
             if group == "accumulation" and option.lstrip("x").isdigit():
                 hint = f" Did you mean accumulation.steps={option.lstrip('x')}?"
             raise InputError(f"{group}={option}: choose from {', '.join(groups[group])}.{hint}")
+        own, built_in = (
+            (root or BUILT_IN) / group / f"{option}.yaml" for root in (own_folder(), BUILT_IN)
+        )
+        if own.exists() and built_in.exists() and own.read_bytes() != built_in.read_bytes():
+            raise InputError(f"{own}: has a built-in's name, so Hydra would ignore it. Rename it.")
     return choices
+
+
+def hydra_search_path() -> list[str]:
+    folder = own_folder()
+    return (
+        [f"hydra.searchpath=[{json.dumps(f'file://{folder}', ensure_ascii=False)}]"]
+        if folder
+        else []
+    )
 
 
 def compose_tree(choices: dict[str, str], values: dict[str, Any]) -> Tree:
     """The chosen YAML files with the values on top. The files may interpolate; the values not."""
+    # Imported here, since `fit` and `--help` need neither.
+    from hydra import compose, initialize_config_module
+    from hydra.core.global_hydra import GlobalHydra
+    from hydra.errors import HydraException
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    callers_hydra = GlobalHydra.instance().hydra  # where the caller is a Hydra app too
+    GlobalHydra.instance().clear()
     try:
-        with initialize_config_module(_PACKAGE, version_base="1.3"):
-            composed = compose("config", [f"{group}={option}" for group, option in choices.items()])
+        with initialize_config_module("halfstep.conf", version_base="1.3"):
+            composed = compose(
+                "config",
+                [*(f"{group}={option}" for group, option in choices.items()), *hydra_search_path()],
+            )
         tree = cast(Tree, OmegaConf.to_container(composed))
         for key, value in values.items():
             set_key(tree, key, _escaped(value) if isinstance(value, str) else value)
         return cast(Tree, OmegaConf.to_container(OmegaConf.create(tree), resolve=True))
-    except (HydraException, OmegaConfBaseException, YAMLError) as error:
-        raise InputError(f"The config cannot be composed: {error}") from None
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise InputError(
+            "The config cannot be composed: "
+            f"{str(error).partition('Config search path')[0].strip()}"
+        ) from None
+    finally:
+        GlobalHydra.instance().hydra = callers_hydra
+
+
+def plain_groups(choices: dict[str, str]) -> Tree:
+    """The built-in groups that hold only their own keys, read without Hydra."""
+    defaults = yaml.safe_load((BUILT_IN / "config.yaml").read_bytes())["defaults"]
+    options = {group: option for entry in defaults[1:] for group, option in entry.items()} | choices
+    files = {
+        group: BUILT_IN / group / f"{option}.yaml"
+        for group, option in options.items()
+        if group not in ("model", "experiment")
+    }
+    if missing := [file for file in files.values() if not file.exists()]:
+        raise InputError(
+            f"{missing[0].parent.name}={missing[0].stem}: fit takes only built-in options."
+        )
+    return {group: yaml.safe_load(file.read_bytes()) for group, file in files.items()}
 
 
 def _escaped(text: str) -> str:

@@ -3,11 +3,19 @@
 from halfstep.config.groups import list_groups
 from halfstep.config.schema import TrainConfig
 from halfstep.config.section import Section, keys_of
-from halfstep.config.tools import UsesModel
+from halfstep.config.tools import CompareConfig, UsesModel
 
 
 def describe_command(name: str, schema: type[Section]) -> str:
-    lines = [f"Usage: halfstep {name} [key=value ...]", ""]
+    lines = [
+        f"Usage: halfstep {name}{' FOLDER...' * (schema is CompareConfig)} [key=value ...]",
+        "",
+    ]
+    if name == "train":
+        lines += [
+            "With -m, values such as seed=0,1 are swept, and parallel=N runs N jobs side by side.",
+            "",
+        ]
     groups = list_groups() if schema is TrainConfig else {}
     if groups:
         lines += ["Groups, chosen as group=option:"]

@@ -1,8 +1,8 @@
 """The `model` keys."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag
 
 from halfstep.config.section import BelowOne, Count, Fraction, ImageSize, Positive, Section, Text
 
@@ -22,6 +22,8 @@ class LearningRates(Section):
     """The model's peak learning rate under SGD."""
     adamw: Positive
     """The model's peak learning rate under AdamW."""
+    fine_tuning: Positive = 1
+    """Both are multiplied by this when `weights` is given."""
 
 
 class Defaults(Section):
@@ -132,8 +134,8 @@ class ClassifierSettings(EncoderBase):
 
 class MocoSettings(EncoderBase):
     name: Literal["moco"]
-    version: Annotated[Literal[1, 2], BeforeValidator(int)] = 2
-    """MoCo: 1 has a linear head; 2 has an MLP head, and blurs images over 64 px."""
+    version: Annotated[Literal[1, 2], BeforeValidator(int)] | None = None
+    """MoCo: 1 has a linear head; 2 an MLP, and blur over 64 px. Null: 1 up to 64 px, else 2."""
     dimensions: Count = 128
     """MoCo: the length of a key."""
     queue_size: Count | None = None
@@ -148,12 +150,48 @@ class MocoSettings(EncoderBase):
     """MoCo: the parts of a micro-batch that batch norm treats apart."""
 
 
+class OwnSettings(ModelBase):
+    """A model that halfstep does not ship. Its other keys are its constructor's arguments."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: Text
+    target: Text | None = Field(None, alias="_target_", exclude=True)  # so no checkpoint holds it
+    """Your own model: its class, as module.Name."""
+    stride: Count = 32
+    """Your own detector: the canvas's sides are multiples of this."""
+    optimizer: Literal["sgd", "adamw"] = "adamw"
+    lr: LearningRates = LearningRates(sgd=0.05, adamw=0.001)
+    on_own_data: Defaults = Defaults(image_size=224, batch_size=32, epochs=10)
+    on_generated_data: Defaults = Defaults(image_size=64, batch_size=32, epochs=10)
+
+
+BUILT_IN_MODELS = {
+    name: settings.__name__
+    for settings in (
+        YoloSettings,
+        DarknetSettings,
+        SsdSettings,
+        FasterRcnnSettings,
+        ClassifierSettings,
+        MocoSettings,
+    )
+    for name in get_args(settings.model_fields["name"].annotation)
+}
+
+
+def _kind_of(model: Any) -> str:
+    name = model.get("name") if isinstance(model, dict) else getattr(model, "name", None)
+    return BUILT_IN_MODELS.get(str(name), "OwnSettings")
+
+
 ModelSettings = Annotated[
-    YoloSettings
-    | DarknetSettings
-    | SsdSettings
-    | FasterRcnnSettings
-    | ClassifierSettings
-    | MocoSettings,
-    Field(discriminator="name"),
+    Annotated[YoloSettings, Tag("YoloSettings")]
+    | Annotated[DarknetSettings, Tag("DarknetSettings")]
+    | Annotated[SsdSettings, Tag("SsdSettings")]
+    | Annotated[FasterRcnnSettings, Tag("FasterRcnnSettings")]
+    | Annotated[ClassifierSettings, Tag("ClassifierSettings")]
+    | Annotated[MocoSettings, Tag("MocoSettings")]
+    | Annotated[OwnSettings, Tag("OwnSettings")],
+    Discriminator(_kind_of),
 ]

@@ -4,24 +4,62 @@ from dataclasses import dataclass
 from typing import Any
 
 from halfstep.config.arguments import parse_values
-from halfstep.config.groups import compose_tree, list_groups, parse_choices
+from halfstep.config.groups import compose_tree, list_groups, parse_choices, plain_groups
+from halfstep.config.models import OwnSettings
 from halfstep.config.schema import TrainConfig
-from halfstep.config.validation import validate
+from halfstep.config.validation import Tree, set_key, validate
 from halfstep.errors import InputError
+
+FIT_MODEL = "fit"  # the name in the config of a run of `halfstep.fit`
 
 
 @dataclass(frozen=True)
 class TrainRequest:
+    typed: dict[str, str]
     choices: dict[str, str]
+    groups: Tree  # what the choices compose to, without the values
     values: dict[str, Any]
     new_run: TrainConfig | None  # None when `resume` names a run, whose own config applies
 
+    @property
+    def arguments(self) -> list[str]:
+        return [f"{key}={text}" for key, text in self.typed.items()]
+
 
 def read_request(typed: dict[str, str]) -> TrainRequest:
+    choices = parse_choices(typed)
+    groups = compose_tree(choices, {})
+    values = parse_values(typed, TrainConfig, list_groups(), _own_model_keys(groups))
+    new_run = None if _names_a_run(values) else validate(compose_tree(choices, values), TrainConfig)
+    return TrainRequest(typed, choices, groups, values, new_run)
+
+
+def read_fit_request(typed: dict[str, str]) -> TrainRequest:
+    if unused := [
+        key
+        for key in typed
+        if key.partition(".")[0] in ("model", "data", "experiment", "devices")
+        and key != "data.accept_changes"
+    ]:
+        raise InputError(
+            f"{unused[0]}: does not apply to fit, which takes the model and the data as they are."
+        )
     choices, values = parse_choices(typed), parse_values(typed, TrainConfig, list_groups())
+    tree = plain_groups(choices) | {"model": {"name": FIT_MODEL}}
+    for key, value in values.items():
+        set_key(tree, key, value)
+    new_run = None if _names_a_run(values) else validate(tree, TrainConfig)
+    return TrainRequest(typed, choices, plain_groups(choices), values, new_run)
+
+
+def _own_model_keys(groups: Tree) -> list[str]:
+    """A user's own model has whatever keys its YAML file gives it."""
+    model = groups["model"] if "_target_" in groups["model"] else {}
+    return [f"model.{key}" for key in model if key not in (*OwnSettings.model_fields, "_target_")]
+
+
+def _names_a_run(values: dict[str, Any]) -> bool:
     resume = values.get("resume")
     if resume == "auto" and not values.get("run_dir"):
         raise InputError("resume=auto needs run_dir=FOLDER, the folder to start or continue.")
-    if resume and resume != "auto":
-        return TrainRequest(choices, values, None)
-    return TrainRequest(choices, values, validate(compose_tree(choices, values), TrainConfig))
+    return resume not in (None, "", "auto")

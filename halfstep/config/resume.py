@@ -4,7 +4,6 @@ import copy
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from halfstep.config.groups import compose_tree
 from halfstep.config.request import TrainRequest
 from halfstep.config.schema import TrainConfig
 from halfstep.config.validation import Tree, flatten, set_key, validate
@@ -15,6 +14,7 @@ FREE = (
     *("workers", "log_every_steps", "checkpoint", "run_dir", "resume", "stop_after"),
     *("data.root", "data.images", "data.annotations", "data.cache", "data.cache_gib"),
     *("data.accept_changes", "data.format", "data.names", "data.skip_bad"),
+    *("devices", "plots", "profile"),
 )
 APPLIED = (
     *("epochs", "device", "precision", "accumulation", "freeze", "compile", "deterministic"),
@@ -38,7 +38,7 @@ _AUTOMATIC = (
     *("optimizer.lr", "schedule.warmup_steps", "freeze.warmup_steps", "ema.horizon_steps"),
     *("evaluate_every_epochs", "log_every_steps", "workers", "data.cache", "model"),
     *("optimizer.base", "optimizer.weight_decay", "optimizer.perturbations"),
-    *("data.augment.blur", "data.centre_crop"),
+    *("data.augment.blur", "data.centre_crop", "compile"),
 )
 _NOT_CARRIED = {"stop_after": None, "run_dir": None, "data.accept_changes": False}
 _IGNORED = ("weights", "weights_part")
@@ -64,40 +64,58 @@ def read_saved_config(saved: Tree) -> TrainConfig:
         ) from None
 
 
-def resume_config(saved: Tree, request: TrainRequest) -> Resumed:
-    tree = read_saved_config(saved).model_dump(mode="json")
-    for key, value in _NOT_CARRIED.items():
-        set_key(tree, key, value)
+def apply_request(saved: Tree, request: TrainRequest) -> TrainConfig:
+    """The saved config with what was typed on top. Only the model cannot be replaced."""
+    tree = _carried(saved)
     before = dict(flatten(tree))
-
-    composed = compose_tree(request.choices, {}) if request.choices else {}
     for group, option in request.choices.items():
-        if option != before.get(f"{group}.name", before.get(group)):
-            if group in REFUSED:
-                raise _refusal({group: (before.get(f"{group}.name", before.get(group)), option)})
-            tree[group] = copy.deepcopy(composed[group])
+        was = before.get(f"{group}.name", before.get(group))
+        if group in ("model", "data"):  # A user's own option may have another name than its file.
+            option = request.groups[group].get("name")
+        if option != was and group in REFUSED:
+            raise _refusal({group: (was, option)})
+        if option != was:
+            tree[group] = copy.deepcopy(request.groups[group])
     for key, value in request.values.items():
         if key not in _IGNORED:
             set_key(tree, key, value)
     # Checking first fills in defaults and converts text, so that like is compared with like.
     tree = validate(tree, TrainConfig).model_dump(mode="json")
     for key, value in list(flatten(tree)):
-        if _matches(key, _AUTOMATIC) and value in (None, "auto", "fit"):
-            set_key(tree, key, before[key])
+        if key == "optimizer.base" and tree["optimizer"]["name"] in ("sgd", "adamw"):
+            set_key(tree, key, tree["optimizer"]["name"])
+        elif _matches(key, _AUTOMATIC) and value in (None, "auto", "fit"):
+            set_key(tree, key, before.get(key))
+    if target := request.values.get(
+        "model._target_", request.groups.get("model", {}).get("_target_")
+    ):
+        tree["model"]["_target_"] = target
+    return validate(tree, TrainConfig)
 
+
+def resume_config(saved: Tree, request: TrainRequest) -> Resumed:
+    before, config = dict(flatten(_carried(saved))), apply_request(saved, request)
+    tree = config.model_dump(mode="json")
     changed = {key: (before.get(key), new) for key, new in flatten(tree) if new != before.get(key)}
     if "device" in changed and before["device"] == f"{tree['device']}:0":  # cuda means cuda:0
         del changed["device"]
     if refused := {key: change for key, change in changed.items() if kind_of(key) in REFUSED}:
         raise _refusal(refused)
     if "optimizer.perturb" in changed and "optimizer.perturbations" not in request.values:
-        tree["optimizer"]["perturbations"] = None
+        config.optimizer.perturbations = None
     if "device" in changed and "workers" not in request.values:
-        tree["workers"] = None
+        config.workers = None
     changes = [
         _describe(key, *change) for key, change in changed.items() if kind_of(key) in APPLIED
     ]
-    return Resumed(validate(tree, TrainConfig), changes)
+    return Resumed(config, changes)
+
+
+def _carried(saved: Tree) -> Tree:
+    tree = read_saved_config(saved).model_dump(mode="json")
+    for key, value in _NOT_CARRIED.items():
+        set_key(tree, key, value)
+    return tree
 
 
 def _refusal(changes: dict[str, tuple[Any, Any]]) -> InputError:

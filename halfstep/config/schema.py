@@ -3,10 +3,11 @@
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
+import yaml
 from pydantic import BeforeValidator, Field, model_validator
 
 from halfstep.config.datasets import DataSettings
-from halfstep.config.models import ModelSettings
+from halfstep.config.models import BUILT_IN_MODELS, ModelSettings
 from halfstep.config.section import (
     BelowOne,
     Count,
@@ -23,6 +24,13 @@ from halfstep.config.section import (
 PrecisionChoice = Literal["auto", "fp32", "fp16", "bf16"]
 
 
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+Patterns = Annotated[list[Text], BeforeValidator(_listed)]
+
+
 class LossScaleSettings(Section):
     initial: Positive = 1024
     """fp16: the first loss scale."""
@@ -35,22 +43,20 @@ class LossScaleSettings(Section):
 class PrecisionSettings(Section):
     name: PrecisionChoice
     """Set by the group."""
+    keep_fp32: Patterns = Field(default_factory=list)
+    """[...]: parts, name patterns or layer ranges to run in fp32. `halfstep audit` finds them."""
     loss_scale: LossScaleSettings = LossScaleSettings()
 
 
 class AccumulationSettings(Section):
     steps: Count | None = 1
-    """The micro-batches that a batch is split into."""
+    """The micro-batches that each process splits its share of a batch into."""
     auto: bool = False
     """Split further when memory runs out."""
 
 
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
-
-
 class FreezeStage(Section):
-    parts: Annotated[list[Text], BeforeValidator(_listed), Field(min_length=1)]
+    parts: Annotated[Patterns, Field(min_length=1)]
     until_epoch: NonNegative | None = None
     lr_factor: Positive | None = None
 
@@ -165,13 +171,13 @@ class TrainConfig(Section):
     epochs: Count | None = None
     """Passes over the training data. Null: the model's."""
     batch_size: Count | None = None
-    """Images per update. Null: the model's, and more for a large dataset."""
+    """Images per update, over all processes. Null: the model's, and more for a large dataset."""
     image_size: ImageSize | None = None
     """The longest side, in pixels. Null: the model's."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the initial weights, the order and every random draw."""
     weights: Text | None = None
-    """Start from a run, a checkpoint, a safetensors or state-dict file, or hf:OWNER/NAME."""
+    """Start from a run, a checkpoint, a darknet, safetensors or torch file, or hf:OWNER/NAME."""
     weights_part: Text | None = None
     """Fill only this part from `weights`, such as backbone. Null: all that fits."""
     resume: Text | None = None
@@ -188,10 +194,16 @@ class TrainConfig(Section):
     """Null: about a thousand times a run, and at least every 50 steps."""
     device: Device = "auto"
     """auto, cpu, cuda or cuda:N."""
+    devices: Count = 1
+    """The processes to start on this machine, one a GPU. They share each batch."""
     workers: CountOrZero | None = None
     """Processes that build batches. Null: up to 8 for a GPU, none for a CPU."""
-    compile: bool = False
-    """Compile the model and its loss with torch.compile."""
+    compile: Literal["auto", "reduce-overhead"] | bool = "auto"
+    """true, false, reduce-overhead (CUDA graphs), or auto: on a GPU, from 20,000 steps."""
+    plots: bool = True
+    """Draw plots/ and report.html when the run ends."""
+    profile: bool = False
+    """Report where the time goes, and write trace.json. Slows a GPU run."""
     deterministic: bool = False
     """Use only deterministic CUDA kernels, which a bit-exact resume needs there."""
     experiment: Text | None = None
@@ -202,7 +214,9 @@ class TrainConfig(Section):
     def _data_suits_the_model(cls, tree: Any) -> Any:
         with suppress(KeyError, TypeError):
             model, data = tree["model"]["name"], tree["data"]["name"]
-            if (model in ("classifier", "moco")) == (data == "detection"):
+            if model in BUILT_IN_MODELS and (model in ("classifier", "moco")) == (
+                data == "detection"
+            ):
                 raise ValueError(f"data={data} does not suit model={model}. Leave data= out")
         return tree
 
@@ -216,3 +230,9 @@ class TrainConfig(Section):
         if self.weights_part and not self.weights:
             raise ValueError("weights_part needs weights=")
         return self
+
+
+def as_yaml(tree: dict[str, Any]) -> str:
+    return yaml.safe_dump(
+        tree, sort_keys=False, allow_unicode=True, default_flow_style=None, width=100
+    )

@@ -43,7 +43,7 @@ def keys_of(schema: type[Section]) -> dict[str, FieldInfo]:
                 if inner.description or f"{name}.{key}" not in keys:
                     keys[f"{name}.{key}"] = inner
         if not sections:
-            keys[name] = field
+            keys[field.alias or name] = field
     return keys
 
 

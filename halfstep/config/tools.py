@@ -1,13 +1,16 @@
 """The keys of the commands other than `train`."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from halfstep.config.arguments import parse_values
+from halfstep.config.arguments import parse_arguments, parse_values
 from halfstep.config.datasets import DetectionData
 from halfstep.config.groups import parse_choices
 from halfstep.config.schema import PrecisionChoice, TrainConfig
 from halfstep.config.section import Count, CountOrZero, Device, Fraction, ImageSize, Section, Text
 from halfstep.config.validation import S, Tree, set_key, validate
+from halfstep.errors import InputError
 
 
 class UsesModel(Section):
@@ -44,6 +47,8 @@ class EvalConfig(RunsBatches):
     """train, val or test. Null: val, or all of a dataset that has one split."""
     workers: CountOrZero = 0
     """Processes that read images."""
+    devices: Count = 1
+    """The processes to start on this machine, one a GPU. They share the images."""
 
 
 class ExportConfig(UsesModel):
@@ -59,11 +64,17 @@ class CheckConfig(Section):
     """The folder for the results. Null: a new one under outputs/."""
 
 
+class CompareConfig(Section):
+    run_dir: Text | None = None
+    """The folder for the results. Null: a new one under outputs/."""
+
+
 class ModelRequest(NamedTuple):
     """What was typed about the model and its data, to apply on top of what the weights hold."""
 
     name: str | None
     values: dict[str, Any]
+    typed: dict[str, str]  # all the command's arguments
 
 
 def read_tool_config(typed: dict[str, str], schema: type[S]) -> tuple[S, ModelRequest]:
@@ -73,7 +84,7 @@ def read_tool_config(typed: dict[str, str], schema: type[S]) -> tuple[S, ModelRe
     own = {key: text for key, text in typed.items() if key not in borrowed}
     name = parse_choices(borrowed).get("model")
     values = parse_values(borrowed, TrainConfig, ["model"])
-    return validate(parse_values(own, schema), schema), ModelRequest(name, values)
+    return validate(parse_values(own, schema), schema), ModelRequest(name, values, typed)
 
 
 def read_check_config(typed: dict[str, str]) -> CheckConfig:
@@ -81,3 +92,12 @@ def read_check_config(typed: dict[str, str]) -> CheckConfig:
     for key, value in parse_values(typed, CheckConfig).items():
         set_key(tree, key, value)
     return validate(tree, CheckConfig)
+
+
+def read_compare_arguments(arguments: Sequence[str]) -> tuple[CompareConfig, list[str]]:
+    """A folder's name may hold an equals sign."""
+    folders = [each for each in arguments if "=" not in each or Path(each).expanduser().exists()]
+    if not folders:
+        raise InputError("Name the runs to compare: halfstep compare RUN_OR_SWEEP_FOLDER ...")
+    typed = parse_arguments([each for each in arguments if each not in folders])
+    return validate(parse_values(typed, CompareConfig), CompareConfig), folders

@@ -71,14 +71,20 @@ def _draw_box_sizes(split: Split, classes: list[str], file: Path) -> None:
         for label in commonest[:MOST_SERIES]:
             points = shares[labels == label]
             axes.scatter(
-                *points[:_MOST_POINTS].T,
+                points[:_MOST_POINTS, 0],
+                points[:_MOST_POINTS, 1],
                 s=8,
                 alpha=0.5,
                 label=f"{short(classes[label])} ({len(points):,})",
             )
         if len(rest := shares[np.isin(labels, commonest[MOST_SERIES:])]):
             axes.scatter(
-                *rest[:_MOST_POINTS].T, s=6, color="lightgrey", zorder=0, label="other classes"
+                rest[:_MOST_POINTS, 0],
+                rest[:_MOST_POINTS, 1],
+                s=6,
+                color="lightgrey",
+                zorder=0,
+                label="other classes",
             )
         axes.set(
             title="Training boxes, in % of their image's longest side",

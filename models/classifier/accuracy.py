@@ -1,30 +1,40 @@
 """Top-1, top-5 and per-class accuracy."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from halfstep.engine.contract import Batch, Evaluation, Model
-from halfstep.models.classifier.model import Classifier
+from halfstep.models.classifier.base import ImageClassifier
+
+
+class Guesses(NamedTuple):
+    indices: Tensor
+    labels: Tensor
+    classes: Tensor  # (N, up to 5), likeliest first
+    scores: Tensor
+    loss_sum: float
 
 
 class AccuracyEvaluator:
     def __init__(self, classes: Sequence[str]) -> None:
         self._classes = classes
 
-    def add(self, model: Model, batch: Batch) -> tuple[Tensor, Tensor, float]:
-        """The labels, the five likeliest classes, and the loss's sum."""
-        assert isinstance(model, Classifier)
-        logits, labels = model(batch["images"]), batch["labels"]
-        guesses = logits.topk(min(5, logits.shape[1]), dim=1).indices
-        return labels.cpu(), guesses.cpu(), float(model.compare(logits, labels).sums["class"])
+    def add(self, model: Model, batch: Batch) -> Guesses:
+        assert isinstance(model, ImageClassifier)
+        logits, labels = model.logits(batch["images"]), batch["labels"]
+        scores, classes = logits.softmax(dim=1).topk(min(5, logits.shape[1]), dim=1)
+        loss_sum = float(sum(model.compare(logits, labels).sums.values()))
+        return Guesses(batch["indices"].cpu(), labels.cpu(), classes.cpu(), scores.cpu(), loss_sum)
 
-    def result(self, findings: list[tuple[Tensor, Tensor, float]]) -> Evaluation:
-        labels, guesses = (torch.cat([each[column] for each in findings]) for column in (0, 1))
+    def result(self, findings: list[Guesses]) -> Evaluation:
+        labels = torch.cat([each.labels for each in findings])
+        guesses = torch.cat([each.classes for each in findings])
         hits = guesses == labels[:, None]
         metrics = {"top1": mean(hits[:, 0]), "top5": mean(hits.any(dim=1))}
-        loss = sum(each[2] for each in findings) / len(labels)
+        loss = sum(each.loss_sum for each in findings) / len(labels)
         return Evaluation(metrics, by_class("top1", hits[:, 0], labels, self._classes), loss)
 
 

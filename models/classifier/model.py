@@ -3,34 +3,29 @@
 from collections.abc import Hashable, Sequence
 
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from halfstep.engine.contract import Batch, Losses, Model
-from halfstep.models.backbones.encoder import Encoder
+from halfstep.models.backbones.encoder import build_backbone, pooled
+from halfstep.models.backbones.norms import ImageNetInput
+from halfstep.models.backbones.parts import backbone_parts
 from halfstep.models.backbones.resnet import Stem
+from halfstep.models.classifier.base import ImageClassifier
 
 
-class Classifier(Encoder, Model):
+class Classifier(ImageClassifier):
     def __init__(
         self, classes: Sequence[str], backbone: str, width: int, stem: Stem, label_smoothing: float
     ) -> None:
-        super().__init__(
-            backbone, width, stem, nn.BatchNorm2d, lambda n: nn.Linear(n, len(classes))
-        )
-        self.classes = list(classes)
-        self.label_smoothing = label_smoothing
+        super().__init__(classes, label_smoothing)
+        self.standardise = ImageNetInput()
+        self.backbone = build_backbone(backbone, width, stem, nn.BatchNorm2d)
+        self.head = nn.Linear(self.backbone.channels[-1], len(classes))
 
-    def losses(self, batch: Batch) -> Losses:
-        return self.compare(self(batch["images"][:, 0]), batch["labels"])
-
-    def compare(self, logits: Tensor, labels: Tensor) -> Losses:
-        total = F.cross_entropy(
-            logits, labels, reduction="sum", label_smoothing=self.label_smoothing
-        )
-        return Losses({"class": total}, len(labels))
+    def forward(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.head(pooled(self.backbone(self.standardise(images))))
+        return logits
 
     def parts(self) -> dict[str, list[str]]:
-        return self.named_parts()
+        return backbone_parts(self.backbone.stages, "backbone") | {"head": ["head"]}
 
     def class_rows(self, classes: Sequence[str]) -> dict[str, list[Hashable]]:
         return {"head.weight": [*classes], "head.bias": [*classes]}

@@ -69,11 +69,10 @@ class ProposalNetwork(RegionProposalNetwork):  # type: ignore[misc]
     def propose(self, scores: AnchorScores, canvas: tuple[int, int]) -> list[Tensor]:
         """Each image's (R, 4) proposals. A non-finite one fails the size filter, and is dropped."""
         boxes = decode_offsets(scores.offsets, scores.anchors, _OFFSET_WEIGHTS)
-        proposals: list[Tensor]
         proposals, _ = self.filter_proposals(
             boxes, scores.objectness, [canvas] * len(boxes), scores.per_level
         )
-        return proposals
+        return list(proposals)
 
     def loss_sums(self, scores: AnchorScores, truths: list[Tensor]) -> dict[str, Tensor]:
         """Divided by the anchors asked for, not those found, so that they add up over images."""

@@ -56,11 +56,13 @@ class RegionHead(RoIHeads):  # type: ignore[misc]
     ) -> tuple[Tensor, Tensor]:
         logits, offsets = self(levels, proposals, canvas)
         boxes = decode_offsets(offsets[:, 1:], torch.cat(proposals)[:, None], _OFFSET_WEIGHTS)
+        scores = logits.softmax(dim=1)[:, 1:]
+        if len(proposals) == 1:  # which needs no padding, and so exports to ONNX
+            return boxes[None], scores[None]
         counts = [len(each) for each in proposals]
         # Padding has no area, and so is never detected.
         padded_boxes, padded_scores = (
-            pad_sequence(list(rows.split(counts)), batch_first=True)
-            for rows in (boxes, logits.softmax(dim=1)[:, 1:])
+            pad_sequence(list(rows.split(counts)), batch_first=True) for rows in (boxes, scores)
         )
         return padded_boxes, padded_scores
 

@@ -1,16 +1,13 @@
 """MoCo v1 and v2. The key encoder and the queue move only once an update has committed."""
 
-import copy
-from functools import partial
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from halfstep.engine.contract import Batch, Losses, Model
-from halfstep.models.backbones.encoder import Encoder
+from halfstep.models.backbones.parts import backbone_parts
 from halfstep.models.backbones.resnet import Stem
-from halfstep.models.moco.split_norm import SplitBatchNorm
+from halfstep.models.moco.encoder import Encoder
 
 
 class Moco(Model):
@@ -32,15 +29,10 @@ class Moco(Model):
     ) -> None:
         super().__init__()
         self.key_momentum, self.temperature, self.symmetric = key_momentum, temperature, symmetric
-
-        def head(channels: int) -> nn.Module:
-            hidden = [nn.Linear(channels, channels), nn.ReLU()] if version == 2 else []
-            return nn.Sequential(*hidden, nn.Linear(channels, dimensions))
-
-        self.query = Encoder(
-            backbone, width, stem, partial(SplitBatchNorm, splits=norm_splits), head
+        self.query, self.key = (
+            Encoder(backbone, width, stem, norm_splits, dimensions, version == 2) for _ in range(2)
         )
-        self.key = copy.deepcopy(self.query).requires_grad_(False)
+        self.key.requires_grad_(False).load_state_dict(self.query.state_dict())
         self.register_buffer("queue", F.normalize(torch.randn(queue_size, dimensions), dim=1))
         self.register_buffer("queue_end", torch.zeros((), dtype=torch.int64))
 
@@ -67,7 +59,9 @@ class Moco(Model):
             self.key.load_state_dict(self.query.state_dict())
 
     def parts(self) -> dict[str, list[str]]:
-        return self.query.named_parts("query.")
+        return backbone_parts(self.query.backbone.stages, "query.backbone") | {
+            "head": ["query.head"]
+        }
 
     @torch.no_grad()
     def _keys(self, images: Tensor) -> Tensor:
@@ -82,6 +76,6 @@ class Moco(Model):
         """InfoNCE's sum over the samples, in fp32."""
         with torch.autocast(queries.device.type, enabled=False):
             queries = F.normalize(queries, dim=1) / self.temperature
-            positive = (queries * keys).sum(dim=1, keepdim=True)
-            logits = torch.cat([positive, queries @ self.queue.T], dim=1)
-            return (logits.logsumexp(dim=1, keepdim=True) - positive).sum()
+            positive, negatives = (queries * keys).sum(dim=1), queries @ self.queue.T
+            # Cross-entropy with the positive first, in a form that keeps a small loss precise.
+            return F.softplus(negatives.logsumexp(dim=1) - positive).sum()

@@ -26,6 +26,7 @@ class Embedded(NamedTuple):
     projections: Tensor  # the head's, of unit length
     labels: Tensor
     sources: Tensor  # 0 for a validation image, 1 for a training image that votes
+    indices: Tensor  # in their split
 
 
 class FeatureMonitor:
@@ -35,13 +36,17 @@ class FeatureMonitor:
     def add(self, model: Model, batch: Batch) -> Embedded:
         assert isinstance(model, Moco)
         features = model.query.features(batch["images"])
-        vectors = (
-            F.normalize(each.float(), dim=1) for each in (features, model.query.head(features))
+        projections = F.normalize(model.query.head(features).float(), dim=1)
+        return Embedded(
+            F.normalize(features, dim=1),
+            projections,
+            batch["labels"],
+            batch["sources"],
+            batch["indices"],
         )
-        return Embedded(*vectors, batch["labels"], batch["sources"])  # type: ignore[call-arg]
 
     def result(self, findings: list[Embedded]) -> Evaluation:
-        features, projections, labels, sources = map(torch.cat, zip(*findings, strict=True))
+        features, projections, labels, sources, _ = map(torch.cat, zip(*findings, strict=True))
         votes, asks = sources == 1, sources == 0
         # 1 for points spread evenly over the sphere, and 0 for a collapse to one.
         spread = projections[asks].std(dim=0, correction=0).mean().item() * math.sqrt(

@@ -86,7 +86,7 @@ class Ssd(Detector):
         def read(heads: nn.ModuleList, values: int) -> Tensor:
             outputs = (head(level).float() for head, level in zip(heads, maps, strict=True))
             return torch.cat(
-                [o.permute(0, 2, 3, 1).reshape(len(o), -1, values) for o in outputs], 1
+                [o.permute(0, 2, 3, 1).reshape(o.shape[0], -1, values) for o in outputs], 1
             )
 
         anchors = [

@@ -1,7 +1,7 @@
 """Reading and writing darknet's cfg files."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from halfstep.errors import InputError
@@ -130,7 +130,8 @@ def _sections(text: str, origin: str) -> list[_Section]:
             key, equals, value = line.partition("=")
             if not equals or not sections:
                 raise InputError(
-                    f"{origin}, line {number}: '{raw[:60]}' is not a [section] or a key=value in one."
+                    f"{origin}, line {number}: '{raw[:60]}' is not a [section] or a key=value in "
+                    "one."
                 )
             sections[-1].entries.setdefault(key.lower(), (value, number))  # The first one counts.
     if not sections or sections[0].kind != "net":
@@ -229,12 +230,14 @@ def write_cfg(architecture: Architecture, *, letterbox: bool) -> str:
     """A cfg for inference, in the spelling that darknet and OpenCV both read."""
     width, height = architecture.input_size
     net = {"batch": 1, "subdivisions": 1, "width": width, "height": height, "channels": 3}
-    sections = [("net", net | {"letter_box": int(letterbox)})]
+    sections: list[tuple[str, Mapping[str, object]]] = [
+        ("net", net | {"letter_box": int(letterbox)})
+    ]
     shapes = trace_shapes(architecture.layers, architecture.classes, architecture.input_size)
     sections += [
         _keys(layer, shapes[n].channels, architecture)
         for n, layer in enumerate(architecture.layers)
-    ]  # type: ignore[misc]
+    ]
     blocks = [
         "\n".join([f"[{kind}]", *(f"{k}={v}" for k, v in keys.items())]) for kind, keys in sections
     ]

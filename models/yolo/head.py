@@ -45,7 +45,7 @@ class HeadOutput(NamedTuple):
         )
 
     def at(self, cells: Tensor) -> tuple[Tensor, Tensor]:
-        """(N, K, 2) cells → their (N, K, A) places among all cells, and (N, K, A, values) logits."""
+        """(N, K, 2) cells → (N, K, A) places among all cells, and (N, K, A, values) logits."""
         _, _, columns, anchors, values = self.logits.shape
         places = (cells[..., 1] * columns + cells[..., 0]).long()[..., None].expand(-1, -1, anchors)
         return places, self.logits.flatten(1, 2).gather(

@@ -93,7 +93,7 @@ def _darknet_head(head: HeadOutput, boxes: Tensor, labels: Tensor, matched: Tens
     rank = matched * torch.arange(1, boxes.shape[1] + 1, device=boxes.device)[:, None].float()
     winner = torch.zeros_like(objectness).scatter_reduce(1, places, rank, "amax")
     is_positive = (matched & (rank == winner.gather(1, places))).float()
-    # A prediction that overlaps a truth well is not told that it is wrong. Spare slots have no area.
+    # A prediction that overlaps a truth well is not called wrong. Spare slots have no area.
     real_boxes = (boxes * (labels != NO_OBJECT)[..., None])[:, None, None]
     overlaps = iou(head.boxes().detach()[..., None, :], real_boxes).amax(dim=-1)
     is_judged = (winner > 0) | (overlaps <= head.layer.ignore_iou)

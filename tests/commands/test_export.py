@@ -38,7 +38,7 @@ def test_opencv_agrees_with_an_export_of_a_model_trained_here(halfstep, family):
     network.setInput(images.numpy())
     theirs = torch.from_numpy(np.vstack(network.forward(network.getUnconnectedOutLayersNames())))
 
-    model = load_trained(UsesModel(weights="run", device="cpu"), ModelRequest(None, {})).model
+    model = load_trained(UsesModel(weights="run", device="cpu"), ModelRequest(None, {}, {})).model
     boxes, scores = (each[0].detach() for each in model.scored_boxes(model(images)))
     start, end = boxes[:, 0].split(2, dim=1)
     torch.testing.assert_close(

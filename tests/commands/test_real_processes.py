@@ -1,23 +1,27 @@
 import os
 import signal
-import sys
 import time
 
 import pytest
 
 from benchmarks.soak import soak
-from tests.support import REPOSITORY, TINY_RUN, checkpoint_of, start_training, summary_of
+from tests.support import (
+    NARROW_CLI,
+    TINY_RUN,
+    checkpoint_of,
+    start_training,
+    summary_of,
+    wait_for_steps,
+)
 
 
 @pytest.fixture
 def training(tmp_path):
     """A long run with loader workers, some steps in."""
-    rows = tmp_path / "run" / "metrics.jsonl"
-    with start_training(*TINY_RUN, "epochs=9999", "workers=2", f"run_dir={rows.parent}") as process:
+    run = tmp_path / "run"
+    with start_training(*TINY_RUN, "epochs=9999", "workers=2", f"run_dir={run}") as process:
         try:
-            while not (rows.exists() and rows.stat().st_size):
-                assert process.poll() is None, process.stdout.read()
-                time.sleep(0.05)
+            wait_for_steps(process, run)
             yield process
         finally:
             process.kill()
@@ -44,8 +48,7 @@ def test_a_second_sigint_leaves_at_once(training, tmp_path):
     assert summary_of(tmp_path / "run")["status"] == "running"
 
 
-def test_a_short_soak(tmp_path, monkeypatch):
-    monkeypatch.chdir(REPOSITORY)
-    report = soak([sys.executable, "-m", "tests.narrow_train"], tmp_path, kills=3)
+def test_a_short_soak(tmp_path):
+    report = soak([*NARROW_CLI, "train"], tmp_path, kills=3)
     assert report.kills == 3
     assert report.differences == []

@@ -49,7 +49,7 @@ def config_of(*arguments):
         (["model=ssd", "model.backbone=resnet19"], "Did you mean resnet18?"),
         (["optimizer.rho=0.1"], "need optimizer=sam"),
         (["data.images=."], "data.annotations"),
-        (["model._target_=os.getcwd"], "is not a key"),
+        (["model._target_=os.getcwd"], "does not apply"),
     ],
 )
 def test_a_mistake_gets_a_few_lines_and_leaves_nothing(halfstep, tmp_path, arguments, expected):

@@ -44,7 +44,8 @@ def test_a_descriptor_as_the_root(tmp_path, layout, file):
 
 def test_a_descriptor_that_lies_apart_from_its_dataset(tmp_path):
     write_dataset(tmp_path / "datasets" / "pets", "roboflow_yolo", random_contents(0))
-    text = "path: ../datasets/pets\ntrain: train/images\nval: [valid/images]\nnames: [no, traffic light, 007]"
+    text = "path: ../datasets/pets\ntrain: train/images\nval: [valid/images]\n"
+    text += "names: [no, traffic light, 007]"
     assert contents(read(put(tmp_path / "configs" / "pets.yaml", text))) == random_contents(0)
 
 

@@ -86,7 +86,8 @@ def test_lists_decide_the_splits(tmp_path):
     dataset = read(tmp_path)
     assert (stems(dataset.train), stems(dataset.val)) == (["img0", "img1", "img2"], ["img3"])
     assert dataset.notes == [
-        f"Labelled images left out for belonging to no split: 1 (first: {tmp_path}/JPEGImages/img5.jpg)."
+        "Labelled images left out for belonging to no split: 1 (first: "
+        f"{tmp_path}/JPEGImages/img5.jpg)."
     ]
 
 

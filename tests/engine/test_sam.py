@@ -87,6 +87,7 @@ def test_two_safe_loss_scales_agree():
 def test_a_failure_in_either_pass_rolls_back(failing_pass, fault):
     options = {"precision": "fp16", "sam": PLAIN}
     updater, calls = make_updater(Toy(), auto=True, **options), []
+    updater.optimizer.allocate(list(updater.model.parameters()))
     before = state_of(updater)
 
     def plant(module, inputs, output):

@@ -31,7 +31,7 @@ def test_a_forward_overflow_is_skipped_and_named(build, precision):
 @pytest.mark.parametrize("optimizer", ["adamw", "sam"])
 def test_a_retried_update_equals_one_that_never_overflowed(build, optimizer):
     keys = ("precision=fp16", "accumulation=x2", f"optimizer={optimizer}")
-    retried, batches = build(*keys, f"precision.loss_scale.initial={2**21}")
+    retried, batches = build(*keys, f"precision.loss_scale.initial={2**24}")
     outcome = retried.update(batches[0], 0)
     assert outcome.retries > 0
     assert outcome.skipped_for is None

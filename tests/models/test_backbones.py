@@ -28,7 +28,7 @@ def test_a_classifier_equals_torchvisions_on_imagenet_normalised_input():
     ours.head = theirs.fc
     images = torch.randint(256, (2, 40, 40, 3), dtype=torch.uint8)
     preset = torchvision.models.ResNet18_Weights.DEFAULT.transforms(crop_size=40, resize_size=40)
-    torch.testing.assert_close(ours(images), theirs(preset(images.permute(0, 3, 1, 2))))
+    torch.testing.assert_close(ours.logits(images), theirs(preset(images.permute(0, 3, 1, 2))))
 
 
 def test_published_sizes():

@@ -78,8 +78,9 @@ def test_the_proposal_losses_equal_torchvisions_when_the_sample_is_full(twins):
         sums, count, _ = ours.train().losses(
             {"images": images, "boxes": boxes, "labels": torch.ones(2, 1).long()}
         )
-        torch.manual_seed(1)
-        expected = theirs.train()(their_images, targets)
+        # Their input transform draws too, so the seed is set after it.
+        with theirs.rpn.register_forward_pre_hook(lambda *_: torch.manual_seed(1) and None):
+            expected = theirs.train()(their_images, targets)
     torch.testing.assert_close(sums["proposal_objectness"] / count, expected["loss_objectness"])
     torch.testing.assert_close(sums["proposal_box"] / count, expected["loss_rpn_box_reg"])
 

@@ -64,7 +64,8 @@ def test_keys_and_queue_move_once_a_committed_update():
     with torch.no_grad():
         zeros = torch.zeros(8).long()
         FeatureMonitor([]).add(
-            model.eval(), {"images": batch["images"][:, 0], "labels": zeros, "sources": zeros}
+            model.eval(),
+            {"images": batch["images"][:, 0], "labels": zeros, "sources": zeros, "indices": zeros},
         )
     assert_identical(model.state_dict(), before)
 
@@ -97,7 +98,7 @@ def test_a_collapse_shows_in_the_spread(messages):
         zeros = torch.zeros(len(vectors)).long()
         return (
             FeatureMonitor([])
-            .result([(vectors, F.normalize(vectors), zeros, zeros)])
+            .result([(vectors, F.normalize(vectors), zeros, zeros, zeros)])
             .metrics["spread"]
         )
 

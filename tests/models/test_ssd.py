@@ -14,7 +14,7 @@ from halfstep.models.ssd.loss import OFFSET_WEIGHTS, SsdOutput, match, ssd_loss
     [
         ("mobilenet_v1", (512, 512), 6132),
         ("resnet50", (512, 512), 6132),
-        ("mobilenet_v1", (225, 300), 1748),
+        ("mobilenet_v1", (225, 300), 1788),
     ],
 )
 def test_anchor_counts(backbone, canvas, anchors):

@@ -1,0 +1,180 @@
+"""What halfstep's own features cost, each against the same work without it."""
+
+import io
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from functools import partial
+from itertools import count
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import halfstep
+from benchmarks.measuring import Bench, Row, in_turn, run_module, seconds_of
+from halfstep.commands.assembly import build_plan, build_updater
+from halfstep.commands.families import prepare_workload
+from halfstep.commands.train import set_up_hardware
+from halfstep.config.arguments import parse_arguments
+from halfstep.config.request import read_request
+from halfstep.config.section import chosen
+from halfstep.data.loader import load
+from halfstep.engine.checkpoint_folder import CheckpointFolder
+from halfstep.engine.checkpoints import Checkpoints, SavePolicy
+from halfstep.engine.metrics_log import MetricsLog, read_rows
+from halfstep.engine.progress import Progress
+from halfstep.engine.update import Updater
+
+_FEW_IMAGES = ("data.generated.train_images=64", "data.generated.val_images=8")
+_MATRIX_SIDES = (512, 1024, 2048, 3072)
+
+
+def _updating(bench: Bench, *keys: str) -> tuple[Updater, Callable[[], float]]:
+    """A warmed-up updater, and a function that times one update."""
+    typed = [
+        *_FEW_IMAGES,
+        f"device={bench.device}",
+        "compile=false",
+        *keys,
+        *bench.pick((), ["image_size=32"]),
+    ]
+    config = chosen(read_request(parse_arguments(typed)).new_run)
+    set_up_hardware(config)
+    workload = prepare_workload(config)
+    updater = build_updater(config, workload.model, build_plan(config, workload.order))
+    (batch,), steps = load(workload.training, range(1), workers=0, device=updater.device), count()
+    for step in (next(steps), next(steps)):
+        updater.update(batch, step)
+    return updater, lambda: seconds_of(lambda: updater.update(batch, next(steps)))
+
+
+def updates(bench: Bench) -> Iterator[Row]:
+    tiny, full = (
+        ("model=yolov3_tiny", "image_size=256"),
+        ("model=yolov3", "image_size=256", "batch_size=4"),
+    )
+    classifier = (
+        "model=classifier",
+        "image_size=64",
+        "model.stem=standard",
+        f"model.width={bench.pick(64, 4)}",
+        "precision=fp16",
+        "optimizer=adamw",
+    )
+    for name, keys, change, most in (
+        ("YOLOv3-tiny's update: fp16 / fp32", (*tiny, "precision=fp32"), "precision=fp16", 1.3),
+        ("YOLOv3's update: fp16 / fp32", (*full, "precision=fp32"), "precision=fp16", 1.3),
+        ("YOLOv3's update: Darknet-53 frozen / full", full, "freeze=backbone", 0.65),
+        ("ResNet-18's update in fp16: SAM / plain", classifier, "optimizer=sam", 2.1),
+    ):
+        changed, plain = (_updating(bench, *each)[1] for each in ((*keys, change), keys))
+        ours, other = in_turn(bench.pick(7, 1), changed, plain)
+        yield Row(name, "s", ours, other, at_most=most)
+
+
+def limit(bench: Bench) -> Iterator[Row]:
+    updater, update = _updating(
+        bench, "model=yolov3", "image_size=416", "batch_size=2", "precision=fp32"
+    )
+    with FlopCounterMode(display=False) as counter:
+        update()
+    squares = [
+        torch.randn(side, side, device=updater.device) for side in bench.pick(_MATRIX_SIDES, [64])
+    ]
+
+    def best_product() -> float:
+        return (
+            max(
+                2 * len(each) ** 3 / seconds_of(partial(torch.mm, each, each))
+                for each in 3 * squares
+            )
+            / 1e9
+        )
+
+    ours, other = in_turn(
+        bench.pick(7, 1), lambda: counter.get_total_flops() / update() / 1e9, best_product
+    )
+    yield Row(
+        "YOLOv3's update at 416 px / the best matrix product", "GFLOP/s", ours, other, at_least=0.8
+    )
+
+
+def saving(bench: Bench) -> Iterator[Row]:
+    updater, _ = _updating(bench, "model=yolov3", "image_size=64")
+    folder, progress = bench.new_folder(), Progress()
+
+    def state() -> dict[str, object]:
+        return {name: part.state_dict() for name, part in updater.stateful().items()}
+
+    checkpoints = Checkpoints(
+        CheckpointFolder(folder), SavePolicy(step_intervals=(1,)), progress, state
+    )
+
+    def held_up() -> float:
+        progress.step += 1
+        seconds = seconds_of(checkpoints.save_if_due)
+        checkpoints.wait()
+        return seconds
+
+    def save_and_sync() -> None:
+        with (folder / "plain").open("wb") as file:
+            torch.save(state(), file)
+            file.flush()
+            os.fsync(file.fileno())
+
+    ours, other = in_turn(bench.pick(5, 1), held_up, partial(seconds_of, save_and_sync))
+    yield Row(
+        "Saving YOLOv3: training held up / a synced torch.save", "s", ours, other, at_most=1 / 3
+    )
+
+
+def resuming(bench: Bench) -> Iterator[Row]:
+    """The late run is the early one with its clock and its logs moved on, not trained on."""
+    early, late, last = bench.new_folder(), bench.new_folder(), 10_000
+    keys = (
+        "model=yolov3_tiny",
+        "image_size=64",
+        "epochs=9999",
+        "plots=false",
+        f"device={bench.device}",
+        *_FEW_IMAGES,
+    )
+    with redirect_stdout(io.StringIO()):
+        halfstep.train(
+            *keys, "log_every_steps=10", "stop_after=10", "checkpoint.keep=0", f"run_dir={early}"
+        )
+    shutil.copytree(early, late, dirs_exist_ok=True)
+    checkpoint = torch.load(late / "checkpoints" / "last.pt", weights_only=True)
+    checkpoint["step"] = checkpoint["progress"]["step"] = checkpoint["progress"][
+        "evaluated_step"
+    ] = last
+    torch.save(checkpoint, late / "checkpoints" / "last.pt")
+    row = {name: value for name, value in read_rows(late)[-1].items() if name != "step"}
+    with MetricsLog(late, 10) as log:
+        for step in range(20, last + 1, 10):
+            log.write(step, row)
+
+    def one_more_step(run: str, step: int) -> float:
+        copy = shutil.copytree(run, bench.new_folder() / "run")
+        with redirect_stdout(io.StringIO()):
+            return seconds_of(lambda: halfstep.train(f"resume={copy}", f"stop_after={step + 1}"))
+
+    ours, other = in_turn(
+        bench.pick(5, 1),
+        partial(one_more_step, str(late), last),
+        partial(one_more_step, str(early), 10),
+    )
+    yield Row("Resuming for one step: at 10,000 / at 10", "s", ours, other, at_most=1.1)
+
+
+def answering(bench: Bench) -> Iterator[Row]:
+    def mistype() -> float:
+        return run_module(["halfstep", "train", "precison=fp16"], status=2).seconds
+
+    rounds = bench.pick(5, 1)
+    helps, typos = in_turn(
+        rounds, lambda: run_module(["halfstep", "train", "--help"]).seconds, mistype
+    )
+    yield Row("--help / 1.5 s", "s", helps, [1.5] * rounds, at_most=1)
+    yield Row("A mistyped key / 1.5 s", "s", typos, [1.5] * rounds, at_most=1)

@@ -1,0 +1,199 @@
+"""Reading, augmenting and scoring data, at COCO's size."""
+
+import io
+import json
+import multiprocessing
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from benchmarks.generated_files import write_coco_index
+from benchmarks.measuring import Bench, Row, in_turn, run_module, seconds_of
+from benchmarks.plain_parts import moco_transform
+from halfstep.commands.families import prepare_workload
+from halfstep.config.arguments import parse_arguments
+from halfstep.config.request import read_request
+from halfstep.config.section import chosen
+from halfstep.data.dataset import ImageFiles, Objects, Split
+from halfstep.data.image_files import Size
+from halfstep.data.loader import load
+from halfstep.data.readers.detection import Source, read_detection
+from halfstep.models.average_precision import average_precision
+from halfstep.models.detector import Detections
+
+_CPU = torch.device("cpu")
+_COCO_IMAGES, _COCO_CLASSES = 118_000, 80
+
+
+def augmenting(bench: Bench) -> Iterator[Row]:
+    config = chosen(
+        read_request(
+            parse_arguments(
+                ["model=moco", "batch_size=256", "device=cpu", "data.generated.train_images=256"]
+            )
+        ).new_run
+    )
+    workload, transform, steps = (
+        prepare_workload(config),
+        moco_transform(32),
+        range(bench.pick(4, 1)),
+    )
+    images = [chosen(workload.dataset).train.images.read(at, Size(1, 1)) for at in range(256)]
+
+    def views_per_cpu_second(make: Callable[[], object]) -> float:
+        start = time.process_time()
+        make()
+        return 2 * len(images) * len(steps) / (time.process_time() - start)
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # An idle thread spins, which would count.
+    ours, other = in_turn(
+        bench.pick(5, 1),
+        partial(
+            views_per_cpu_second,
+            lambda: list(load(workload.training, steps, workers=0, device=_CPU)),
+        ),
+        partial(
+            views_per_cpu_second, lambda: [transform(image) for image in images * 2 * len(steps)]
+        ),
+    )
+    torch.set_num_threads(threads)
+    yield Row(
+        "MoCo's augmentation / torchvision's on PIL images", "views/CPU s", ours, other, at_least=4
+    )
+
+
+def scoring(bench: Bench) -> Iterator[Row]:
+    """Seven truths and a hundred detections an image, a third of them near a truth."""
+    rng, images = np.random.default_rng(0), bench.pick(5_000, 20)
+    starts = rng.uniform(0, 400, (images, 100, 2))
+    boxes, labels = (
+        np.concatenate([starts, starts + rng.uniform(10, 200, starts.shape)], 2).astype(np.float32),
+        rng.integers(_COCO_CLASSES, size=(images, 100)),
+    )
+    truths = [
+        Objects(boxes[at, :7].copy(), labels[at, :7].copy(), np.zeros(7, np.uint8))
+        for at in range(images)
+    ]
+    boxes[:, :35], labels[:, :35] = (
+        np.tile(boxes[:, :7], (1, 5, 1)) + rng.uniform(-4, 4, (images, 35, 4)),
+        np.tile(labels[:, :7], 5),
+    )
+    found = {
+        at: Detections(
+            torch.from_numpy(boxes[at]),
+            torch.from_numpy(rng.random(100)).float(),
+            torch.from_numpy(labels[at]),
+        )
+        for at in range(images)
+    }
+    split = Split.gather(ImageFiles.of([], []), [Size(640, 640)] * images, truths)
+
+    def as_coco(at: int, box: list[float], label: int) -> dict[str, object]:
+        width, height = box[2] - box[0], box[3] - box[1]
+        return {
+            "image_id": at,
+            "category_id": label,
+            "bbox": [*box[:2], width, height],
+            "area": width * height,
+            "iscrowd": 0,
+        }
+
+    annotations = [
+        as_coco(at, *row)
+        for at, each in enumerate(truths)
+        for row in zip(each.boxes.tolist(), each.labels.tolist(), strict=True)
+    ]
+    results = [
+        as_coco(at, box, label) | {"score": score}
+        for at, each in found.items()
+        for box, score, label in zip(*(column.tolist() for column in each), strict=True)
+    ]
+
+    def with_pycocotools() -> None:
+        truth = COCO()
+        truth.dataset = {
+            "info": {},
+            "images": [{"id": at} for at in found],
+            "categories": [{"id": at} for at in range(_COCO_CLASSES)],
+            "annotations": [each | {"id": at} for at, each in enumerate(annotations, 1)],
+        }
+        with redirect_stdout(io.StringIO()):
+            truth.createIndex()
+            scorer = COCOeval(truth, truth.loadRes(results), "bbox")
+            scorer.evaluate()
+            scorer.accumulate()
+
+    classes = [str(at) for at in range(_COCO_CLASSES)]
+    ours, other = in_turn(
+        bench.pick(2, 1),
+        partial(seconds_of, partial(average_precision, split, classes, found, 100)),
+        partial(seconds_of, with_pycocotools),
+    )
+    yield Row("Scoring 5,000 images' detections / pycocotools", "s", ours, other, at_most=1 / 5)
+
+
+def indexing(bench: Bench) -> Iterator[Row]:
+    environment, images = {"XDG_CACHE_HOME": str(bench.new_folder())}, bench.pick(_COCO_IMAGES, 200)
+    small, large = (write_coco_index(bench.new_folder(), count) for count in (images, 10 * images))
+    first, cached, tenfold = (
+        run_module([__name__, "read", root], environment=environment)
+        for root in (small, small, large)
+    )
+    yield Row("Reading an index of COCO's size / 30 s", "s", [first.answer], [30], at_most=1)
+    yield Row("The same, its peak / 2 GiB", "GiB", [first.peak_gib], [2], at_most=1)
+    yield Row("The same from the cache / 3 s", "s", [cached.answer], [3], at_most=1)
+    yield Row(
+        "Ten times the size / COCO's",
+        "s",
+        [tenfold.answer],
+        [first.answer],
+        at_most=11,
+        peak_gib=[tenfold.peak_gib, first.peak_gib],
+    )
+    early, late = run_module([__name__, "stream", small], environment=environment).answer
+    yield Row(
+        "Workers' own memory: an epoch's end / its first tenth", "MiB", [late], [early], at_most=1.1
+    )
+
+
+def _workers_memory(root: str) -> list[float]:
+    keys = [
+        "model=yolov3_tiny",
+        "image_size=32",
+        "batch_size=16",
+        "data.cache=false",
+        f"data.root={root}",
+    ]
+    workload = prepare_workload(chosen(read_request(parse_arguments(keys)).new_run))
+    steps, readings = workload.order.steps_per_epoch, []
+    for step, _ in enumerate(load(workload.training, range(steps + 8), workers=2, device=_CPU)):
+        if step in (steps // 10, steps):
+            lines = [
+                line
+                for child in multiprocessing.active_children()
+                for line in Path(f"/proc/{child.pid}/smaps_rollup").read_text().splitlines()
+            ]
+            readings.append(
+                sum(int(line.split()[1]) for line in lines if line.startswith("Private_")) / 1024
+            )
+    return readings
+
+
+if __name__ == "__main__":
+    task, folder = sys.argv[1:]
+    print(
+        json.dumps(
+            seconds_of(lambda: read_detection(Source(folder)))
+            if task == "read"
+            else _workers_memory(folder)
+        )
+    )

@@ -1,0 +1,152 @@
+"""Measuring each layer in half precision against the same batches in fp32."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves
+
+from halfstep.engine.accumulation import batch_length, cut
+from halfstep.engine.batch_norm import accept_single_values
+from halfstep.engine.buffers import BufferSnapshot
+from halfstep.engine.contract import Batch, Model
+from halfstep.engine.device import place
+from halfstep.engine.diagnosis import watch_layers
+from halfstep.engine.gradients import seed_draws
+from halfstep.engine.keep_fp32 import keep_in_fp32
+from halfstep.engine.precision import Precision, PrecisionName
+
+FP16_LARGEST = 65_504.0
+_LEAST_HEADROOM = 4  # Activations grow as training goes on.
+_LOWEST_SCALE = 2.0**-4
+# A layer is starved when most of its gradient is lost, and what is left points elsewhere.
+_MOST_UNDERFLOW, _LEAST_AGREEMENT = 0.5, 0.9
+
+
+class Setting(NamedTuple):
+    precision: PrecisionName
+    keep_fp32: tuple[str, ...] = ()
+    scale: float = 1.0
+
+
+@dataclass
+class Layer:
+    has_weights: bool
+    largest: float = 0.0  # of its output
+    largest_input: float = 0.0
+    underflow: float = 0.0
+    agreement: float | None = None
+    gradient: Tensor | None = None
+
+
+@dataclass
+class Pass:
+    scale: float
+    layers: dict[str, Layer] = field(default_factory=dict)  # in the order in which they ran
+    first_bad: str | None = None
+
+    @property
+    def starved(self) -> list[str]:
+        return [
+            name
+            for name, layer in self.layers.items()
+            if layer.underflow > _MOST_UNDERFLOW and (layer.agreement or 0) < _LEAST_AGREEMENT
+        ]
+
+    @property
+    def is_healthy(self) -> bool:
+        return not self.first_bad and not self.starved
+
+
+class Auditor:
+    def __init__(
+        self, model: Model, batches: Sequence[Batch], device: torch.device, splits: int, seed: int
+    ) -> None:
+        place(model.train(), device)
+        accept_single_values(model)
+        self._model, self._batches, self._device = model, batches, device
+        self._splits, self._seed = splits, seed
+        self._buffers = BufferSnapshot(model)
+        self.exact = self._pass(Setting("fp32"))
+
+    def run(self, setting: Setting) -> Pass:
+        """As training would, this lowers the loss scale while only gradients overflow."""
+        result = self._pass(setting)
+        while (
+            setting.precision == "fp16"
+            and (result.first_bad or "").startswith("the gradient")
+            and setting.scale > _LOWEST_SCALE
+        ):
+            setting = setting._replace(scale=setting.scale / 4)
+            result = self._pass(setting)
+        for name, layer in result.layers.items():
+            expected = self.exact.layers.get(name, layer).gradient
+            if layer.gradient is not None and expected is not None and expected.any():
+                layer.underflow = (
+                    (layer.gradient == 0) & (expected != 0)
+                ).sum().item() / expected.count_nonzero().item()
+                layer.agreement = F.cosine_similarity(
+                    layer.gradient.double(), expected.double(), dim=0, eps=1e-300
+                ).item()
+            layer.gradient = None
+        return result
+
+    def at_risk(self, failed: Pass) -> list[str]:
+        """The first layer to fail, and those with weights that meet values near fp16's limit."""
+        limit = FP16_LARGEST / _LEAST_HEADROOM
+        return [
+            name
+            for name, layer in self.exact.layers.items()
+            if (layer.has_weights and max(layer.largest, layer.largest_input) > limit)
+            or name in (failed.first_bad or "").replace(".weight", "").replace(".bias", "").split()
+        ]
+
+    def _pass(self, setting: Setting) -> Pass:
+        model, result = self._model, Pass(setting.scale)
+        precision = Precision(setting.precision, self._device)
+        keep_in_fp32(model, setting.keep_fp32, self._device)
+
+        def record(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+            layer = result.layers.setdefault(name, Layer(bool(list(module.parameters()))))
+            layer.largest = max(layer.largest, _largest(output))
+            layer.largest_input = max(layer.largest_input, _largest(inputs))
+
+        with ExitStack() as hooks:
+            findings = hooks.enter_context(watch_layers(model))
+            for name, module in model.named_modules():
+                if not list(module.children()):
+                    hooks.enter_context(module.register_forward_hook(partial(record, name)))
+            for number, batch in enumerate(self._batches):
+                for at, part in cut(batch, self._splits, self._device).items():
+                    seed_draws(self._device, self._seed, number, at)
+                    with precision.autocast():
+                        total = torch.stack(list(model.losses(part).sums.values())).sum()
+                    if not findings and not total.isfinite():
+                        findings.append("the loss")
+                    (total * (setting.scale / batch_length(batch))).backward()
+        result.first_bad = findings[0] if findings else None
+        for name, layer in result.layers.items():
+            # Not the bias, whose gradient before a norm layer is rounding noise.
+            gradient = getattr(getattr(model.get_submodule(name), "weight", None), "grad", None)
+            layer.gradient = None if gradient is None else gradient.flatten()
+        model.zero_grad()
+        self._buffers.restore()
+        return result
+
+
+def _largest(values: Any) -> float:
+    tensors = [
+        each
+        for each in tree_leaves(values)
+        if isinstance(each, Tensor) and each.is_floating_point() and each.numel()
+    ]
+    return max(
+        (each.detach().abs().max().nan_to_num(math.inf, math.inf).item() for each in tensors),
+        default=0.0,
+    )

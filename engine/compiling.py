@@ -1,0 +1,55 @@
+"""A model's losses under torch.compile, for as long as compiling works."""
+
+import logging
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+
+from halfstep.engine.contract import Batch, Losses, Model
+from halfstep.engine.precision import Precision
+from halfstep.errors import first_line
+
+log = logging.getLogger(__name__)
+
+CompileMode = bool | Literal["reduce-overhead"]
+_MOST_VARIANTS = 256  # of frozen set, canvas, micro-batch and box slots
+
+
+class CompiledLosses:
+    def __init__(self, model: Model, precision: Precision, mode: CompileMode) -> None:
+        self._model = model
+        self._uses_graphs = mode == "reduce-overhead" and precision.device.type == "cuda"
+        self._compiled: Callable[[Batch], Losses] | None = None
+        if mode:
+            # Inductor would otherwise drop the rounding that makes emulated half precision real.
+            options = {
+                "emulate_precision_casts": precision.is_emulated,
+                "triton.cudagraphs": self._uses_graphs,
+            }
+            # Static shapes: which code runs must not depend on what was seen before a resume.
+            self._compiled = torch.compile(model.losses, dynamic=False, options=dict(options))
+            torch._dynamo.config.recompile_limit = _MOST_VARIANTS
+
+    def __call__(self, batch: Batch) -> Losses:
+        if self._compiled is None:
+            return self._model.losses(batch)
+        if not self._uses_graphs:
+            return self._compiled(batch)
+        # A graph's outputs are overwritten by its next replay, so nothing may keep them.
+        torch.compiler.cudagraph_mark_step_begin()
+        for weight in self._model.parameters():
+            if weight.requires_grad and weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+        losses = self._compiled(batch)
+        return losses._replace(carry=None if losses.carry is None else losses.carry.clone())
+
+    def give_up_after(self, error: Exception) -> bool:
+        """Whether the error is the compiler's, in which case the losses now run uncompiled."""
+        if self._compiled is None or not type(error).__module__.startswith(
+            ("torch._dynamo", "torch._inductor")
+        ):
+            return False
+        self._compiled = None
+        log.warning(f"Compiling failed ({first_line(error)}), so the run goes on without it.")
+        return True

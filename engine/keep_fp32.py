@@ -1,0 +1,40 @@
+"""Running chosen layers in fp32 inside a half-precision model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from halfstep.engine.contract import Model
+from halfstep.engine.selection import select_modules
+
+
+@dataclass
+class _InFp32:
+    """Stands in for a module's `forward`. An object, so that a copy of the model gets its own."""
+
+    module: nn.Module
+    device_type: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = tree_map_only(Tensor, _widened, (args, kwargs))
+        with torch.autocast(self.device_type, enabled=False):
+            return type(self.module).forward(self.module, *args, **kwargs)
+
+
+def keep_in_fp32(model: Model, patterns: Sequence[str], device: torch.device) -> None:
+    """Replaces any earlier choice."""
+    for module in model.modules():
+        if isinstance(vars(module).get("forward"), _InFp32):
+            del module.forward
+    for pattern in patterns:
+        for name in select_modules(model, pattern, "precision.keep_fp32"):
+            module = model.get_submodule(name)
+            module.forward = _InFp32(module, device.type)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor

@@ -1,0 +1,83 @@
+"""Adding up what a pass has seen, over its micro-batches and then over the processes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from halfstep.engine.buffers import BufferSnapshot
+from halfstep.engine.contract import Losses
+from halfstep.engine.processes import Processes
+from halfstep.shares import boundary
+
+
+@dataclass
+class Tally:
+    """One process's pass, still on the device."""
+
+    names: list[str] = field(default_factory=list)
+    rows: list[Tensor] = field(default_factory=list)  # a micro-batch's loss sums, then its count
+    carried: list[Tensor] = field(default_factory=list)
+    ran_out_of_memory: bool = False
+
+    def add(self, losses: Losses) -> Tensor:
+        """Returns the sum to back-propagate."""
+        terms = torch.stack(list(losses.sums.values())).float()
+        self.names = list(losses.sums)
+        self.rows.append(torch.cat([terms.detach(), terms.new_ones(1) * losses.averaged_over]))
+        if losses.carry is not None:
+            self.carried.append(losses.carry.detach())
+        return terms.sum()
+
+
+class Pool:
+    """A process with no samples, or no memory, still takes part in every exchange, with zeros."""
+
+    def __init__(self, processes: Processes, buffers: BufferSnapshot, device: torch.device) -> None:
+        self._processes, self._buffers, self._device = processes, buffers, device
+        self.names: list[str] = []
+        self._carry_shape: tuple[int, ...] | None = None
+
+    def agree_on_layout(self, tally: Tally) -> bool:
+        """Learn the losses' names from any process that has seen them. False if none has yet."""
+        if not self.names:
+            own = (tally.names, tuple(tally.carried[0].shape[1:]) if tally.carried else None)
+            self.names, self._carry_shape = max(
+                self._processes.gather(own), key=lambda each: len(each[0])
+            )
+        return bool(self.names)
+
+    def totals(self, tally: Tally) -> Tensor:
+        """The loss sums, their count, and whether memory ran out."""
+        rows = tally.rows or [torch.zeros(len(self.names) + 1, device=self._device)]
+        return torch.cat(
+            [torch.stack(rows).sum(dim=0), rows[0].new_full((1,), tally.ran_out_of_memory)]
+        )
+
+    def add_up_gradients(self, weights: Sequence[Tensor], *more: Tensor) -> None:
+        if self._processes.count == 1:
+            return
+        for weight in weights:
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+        self._processes.add_up([*(w.grad for w in weights if w.grad is not None), *more])
+
+    def share(
+        self, weights: Sequence[Tensor], totals: Tensor, tally: Tally, samples: int
+    ) -> list[Tensor]:
+        """One reduction for the gradients, `totals` and the buffers. Returns what all carried."""
+        rank, count = self._processes.rank, self._processes.count
+        if count == 1:
+            return tally.carried
+        carried = []
+        if self._carry_shape is not None:
+            carried = [torch.zeros(samples, *self._carry_shape, device=self._device)]
+            if tally.carried and not tally.ran_out_of_memory:
+                rows = slice(boundary(samples, rank, count), boundary(samples, rank + 1, count))
+                carried[0][rows] = torch.cat(tally.carried)
+        # Changes rather than values are averaged, so that an unchanged buffer stays exact.
+        changes = self._buffers.changes(with_counters=rank == 0)
+        self.add_up_gradients(weights, totals, *carried, *changes)
+        self._buffers.apply_changes(changes, averaged_over=min(count, samples))
+        return carried

@@ -1,0 +1,50 @@
+"""Making output folders, and reading a run's summary. Imports no torch."""
+
+import json
+from contextlib import suppress
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from halfstep.errors import InputError, first_line
+
+SUMMARY = "summary.json"
+_OUTPUTS = Path("outputs")
+
+
+def make_output_folder(chosen: str | None, name: str) -> Path:
+    """The folder that the user chose, or else a new one that no other process has picked."""
+    try:
+        if chosen:
+            folder = Path(chosen).expanduser()
+            folder.mkdir(parents=True, exist_ok=True)
+            return folder
+        stem = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{name}"
+        _OUTPUTS.mkdir(exist_ok=True)
+        for number in count(1):
+            folder = _OUTPUTS / (stem if number == 1 else f"{stem}_{number}")
+            with suppress(FileExistsError):
+                folder.mkdir()
+                break
+    except OSError as error:
+        raise InputError(
+            f"run_dir: cannot create {chosen or _OUTPUTS} ({first_line(error)}). Choose another."
+        ) from None
+    return folder
+
+
+def make_report_folder(chosen: str | None, name: str) -> Path:
+    """For a command whose `summary.json` must not replace a run's."""
+    if chosen and (Path(chosen).expanduser() / "config.yaml").exists():
+        raise InputError(
+            f"run_dir={chosen}: holds a run, whose summary.json would be lost. Choose another."
+        )
+    return make_output_folder(chosen, name)
+
+
+def read_summary(run: Path) -> dict[str, Any]:
+    """Empty where it is missing or unreadable."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((run / SUMMARY).read_bytes()))
+    return {}

@@ -1,0 +1,49 @@
+"""Picking out layers by a part's name, a range of darknet's layer numbers, or a name pattern."""
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from halfstep.engine.contract import Model
+from halfstep.errors import InputError, did_you_mean
+
+
+def select(model: Model, pattern: str, key: str) -> set[str]:
+    """The names of weights and buffers. `key` is the setting to blame if there are none."""
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    return _matching((name for name, _ in tensors), model, pattern, key, "weight")
+
+
+def select_modules(model: Model, pattern: str, key: str) -> set[str]:
+    return _matching(
+        (name for name, _ in model.named_modules() if name), model, pattern, key, "layer"
+    )
+
+
+def _matching(names: Iterable[str], model: Model, pattern: str, key: str, kind: str) -> set[str]:
+    parts = model.parts()
+    globs = [
+        name for part, modules in parts.items() if _is_within(part, pattern) for name in modules
+    ]
+    if numbers := re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", pattern):
+        first, last = int(numbers[1]), int(numbers[2] or numbers[1])
+        layers = len(getattr(model, "layers", ()))
+        if last >= layers > 0:
+            raise InputError(f"{key}: '{pattern}' is past the model's last layer, {layers - 1}.")
+        globs = [f"layers.{number}" for number in range(first, last + 1)] if layers else []
+    selected = {
+        name for name in names if any(_is_within(name, glob) for glob in globs or [pattern])
+    }
+    if not selected:
+        options = list(dict.fromkeys(name for part in parts for name in (part.split(".")[0], part)))
+        example = next(model.named_parameters())[0].rpartition(".")[0]
+        raise InputError(
+            f"{key}: '{pattern}' matches no {kind}.{did_you_mean(pattern, options)}\n"
+            f"Give a part ({', '.join(options)}), a range of YOLO layers such as 0-10, or a "
+            f"pattern for names such as {example}."
+        )
+    return selected
+
+
+def _is_within(name: str, glob: str) -> bool:
+    return fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*")

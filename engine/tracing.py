@@ -1,0 +1,28 @@
+"""Recording a few updates with PyTorch's profiler."""
+
+import warnings
+from collections.abc import Callable, Generator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+
+import torch
+
+from halfstep.engine.contract import Batch
+
+_SKIPPED_STEPS, _TRACED_STEPS = 3, 3  # The first ones allocate, tune and compile.
+
+
+def traced(
+    batches_for: Callable[[range], Generator[Batch, None, None]], file: Path, steps: range
+) -> Generator[Batch, None, None]:
+    """The same batches. What is done with a few of them is written to `file`."""
+    with closing(batches_for(steps)) as batches:
+        yield from islice(batches, min(_SKIPPED_STEPS, max(0, len(steps) - _TRACED_STEPS)))
+        profiler = torch.profiler.profile()
+        try:
+            with warnings.catch_warnings(action="ignore"), profiler:
+                yield from islice(batches, _TRACED_STEPS)
+        finally:
+            profiler.export_chrome_trace(str(file))
+        yield from batches

@@ -1,0 +1,44 @@
+"""Running halfstep commands as child processes, which stop and die with their parent."""
+
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from typing import IO, Any
+
+COMMAND = [sys.executable, "-m", "halfstep"]
+POLL_SECONDS = 0.05
+_IS_CHILD = "HALFSTEP_CHILD"
+
+
+def start_child(
+    arguments: Sequence[str], environment: Mapping[str, str], output: IO[Any] | None = None
+) -> "subprocess.Popen[bytes]":
+    """In a session of its own, so that Ctrl-C reaches it once, through the parent."""
+    return subprocess.Popen(
+        [*COMMAND, *arguments],
+        env={**os.environ, **environment, _IS_CHILD: "1"},
+        stdin=subprocess.PIPE,
+        stdout=output,
+        stderr=output,
+        start_new_session=True,
+    )
+
+
+def leave_with_parent() -> None:
+    """In a child: its standard input closes when the parent ends, however that happens."""
+
+    def wait_for_the_end() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
+    if os.environ.pop(_IS_CHILD, None):
+        threading.Thread(target=wait_for_the_end, daemon=True).start()
+
+
+def exit_status(child: "subprocess.Popen[bytes]") -> int:
+    """As a shell gives it."""
+    if child.stdin:
+        child.stdin.close()
+    return child.returncode if child.returncode >= 0 else 128 - child.returncode

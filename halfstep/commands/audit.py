@@ -1,0 +1,169 @@
+"""`halfstep audit`: how a model fares in each precision, and what to set if it fares badly."""
+
+import logging
+import math
+import shlex
+from pathlib import Path
+
+from halfstep.commands.families import prepare_workload
+from halfstep.commands.train import set_up_hardware
+from halfstep.commands.workload import Workload
+from halfstep.config.request import TrainRequest
+from halfstep.config.resume import apply_request
+from halfstep.config.schema import TrainConfig
+from halfstep.config.section import chosen
+from halfstep.data.loader import load
+from halfstep.engine.auditing import FP16_LARGEST, Auditor, Pass, Setting
+from halfstep.engine.checkpoint_file import Checkpoint
+from halfstep.engine.device import choose_device
+from halfstep.engine.run_folder import RunFolder
+from halfstep.engine.weight_sources import read_weights
+from halfstep.errors import InputError
+from halfstep.models.yolo.weights_file import is_darknet_file
+from halfstep.terminal import table
+
+log = logging.getLogger(__name__)
+
+_BATCHES = 2
+_MOST_ROUNDS = 8
+_LARGEST_SCALE = 2.0**24
+
+
+def audit(request: TrainRequest) -> int:
+    config, workload, step, scale = _prepare(request)
+    device = choose_device(config.device)
+    steps = range(
+        max(0, step - _BATCHES), max(step, _BATCHES)
+    )  # a run's last, which may have failed
+    batches = list(load(workload.training, steps, workers=0, device=device))
+    auditor = Auditor(
+        workload.model, batches, device, chosen(config.accumulation.steps), config.seed
+    )
+    kept = tuple(config.precision.keep_fp32)
+    current = Setting("fp16", kept, scale)
+    log.info(
+        f"Passing {len(batches)} batches of {config.batch_size} images through fp32, fp16 and bf16."
+    )
+    fp16, bf16 = auditor.run(current), auditor.run(Setting("bf16", kept))
+    log.info(
+        f"{_describe_layers(auditor.exact, fp16, bf16)}\n\n{_verdict(auditor, current, fp16, bf16)}"
+    )
+    return 0
+
+
+def _prepare(request: TrainRequest) -> tuple[TrainConfig, Workload, int, float]:
+    """A run is audited as it stands: its own config, and its latest live weights."""
+    if request.values.get("resume"):
+        raise InputError("resume= has no meaning here. Name the run as weights=.")
+    checkpoint = _checkpoint_of(request.values.get("weights"))
+    config = chosen(request.new_run)
+    is_same_model = checkpoint and checkpoint["config"]["model"]["name"] == config.model.name
+    has_other_data = request.values.keys() & {"data.root", "data.annotations", "image_size"}
+    if checkpoint and (is_same_model or "model" not in request.choices):
+        config = apply_request(checkpoint["config"], request)
+        config.weights = request.values["weights"]
+    if (
+        not checkpoint
+        or has_other_data
+        or checkpoint["config"]["model"]["name"] != config.model.name
+    ):
+        checkpoint = None
+    set_up_hardware(config)
+    workload = prepare_workload(config, checkpoint)
+    scale = config.precision.loss_scale.initial
+    if checkpoint is None:
+        return config, workload, 0, scale
+    workload.model.load_state_dict(checkpoint["model"])
+    if "loss_scale" in checkpoint and "precision.loss_scale.initial" not in request.values:
+        scale = checkpoint["loss_scale"]["value"]
+    return config, workload, checkpoint["step"], scale
+
+
+def _checkpoint_of(source: str | None) -> Checkpoint | None:
+    if not source or is_darknet_file(Path(source).expanduser()):
+        return None
+    if newest := RunFolder(Path(source).expanduser()).checkpoints.read_newest():
+        return newest[1]
+    checkpoint = read_weights(source).checkpoint
+    return checkpoint if checkpoint and "model" in checkpoint else None
+
+
+def _describe_layers(exact: Pass, fp16: Pass, bf16: Pass) -> str:
+    def agreement(value: float | None) -> str:
+        return "" if value is None else f"{value:.3f}" if math.isfinite(value) else "non-finite"
+
+    rows = [
+        ["layer", "largest", "fp16 headroom", "fp16 underflow", "fp16 agreement", "bf16 agreement"]
+    ]
+    for name, layer in exact.layers.items():
+        headroom = FP16_LARGEST / max(layer.largest, 1e-9)
+        if layer.has_weights or not headroom > 1:
+            half = fp16.layers.get(name, layer)
+            rows.append(
+                [
+                    name,
+                    f"{layer.largest:.3g}",
+                    f"{min(headroom, 1e6):,.0f}×" if headroom > 1 else "OVERFLOWS",
+                    f"{half.underflow:.0%}",
+                    agreement(half.agreement),
+                    agreement(bf16.layers.get(name, layer).agreement),
+                ]
+            )
+    legend = (
+        "largest: of the layer's output, in fp32. headroom: how many times that fits below "
+        "65,504.\n"
+        "underflow: the share of its weights' gradients that become zero, at loss scale "
+        f"{fp16.scale:g}.\n"
+        "agreement: the cosine between its weights' gradient and fp32's."
+    )
+    return f"{table(rows)}\n{legend}"
+
+
+def _verdict(auditor: Auditor, current: Setting, fp16: Pass, bf16: Pass) -> str:
+    """Each remedy is tried before it is recommended."""
+    if auditor.exact.first_bad:
+        return (
+            f"Even in fp32, values go non-finite in {auditor.exact.first_bad}, so precision is not "
+            "the cause.\nRecommendation: lower optimizer.lr, and resume from an earlier checkpoint."
+        )
+    if fp16.is_healthy:
+        return "fp16 is healthy on these batches.\nRecommendation: no change."
+    if fp16.first_bad:
+        finding = f"In fp16, values first go non-finite in {fp16.first_bad}."
+    else:
+        starved = fp16.starved
+        finding = f"In fp16, gradients underflow in {len(starved)} layers, from {starved[-1]} down."
+    remedy = _fp16_remedy(auditor, current, fp16)
+    if remedy is None:
+        remedy = Setting("bf16", current.keep_fp32) if bf16.is_healthy else Setting("fp32")
+    other = "\nprecision=bf16 also works, on hardware that has it." * (
+        remedy.precision == "fp16" and bf16.is_healthy
+    )
+    return f"{finding}{other}\nRecommendation: {_as_arguments(remedy, current)}"
+
+
+def _fp16_remedy(auditor: Auditor, setting: Setting, result: Pass) -> Setting | None:
+    for _ in range(_MOST_ROUNDS):
+        if result.first_bad:
+            more = [name for name in auditor.at_risk(result) if name not in setting.keep_fp32]
+            setting = setting._replace(keep_fp32=(*setting.keep_fp32, *more))
+            if not more or 3 * len(setting.keep_fp32) > len(result.layers) + 6:
+                return None
+        elif setting.scale < _LARGEST_SCALE:
+            setting = setting._replace(scale=_LARGEST_SCALE)  # An overflow brings it back down.
+        else:
+            return None
+        if (result := auditor.run(setting)).is_healthy:
+            return (
+                setting._replace(scale=result.scale) if setting.scale == _LARGEST_SCALE else setting
+            )
+    return None
+
+
+def _as_arguments(setting: Setting, current: Setting) -> str:
+    arguments = [f"precision={setting.precision}"]
+    if setting.keep_fp32:
+        arguments.append(f"precision.keep_fp32=[{','.join(setting.keep_fp32)}]")
+    if setting.precision == "fp16" and setting.scale > current.scale:
+        arguments.append(f"precision.loss_scale.initial={setting.scale:.0f}")
+    return shlex.join(arguments)

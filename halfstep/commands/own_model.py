@@ -1,0 +1,46 @@
+"""Building a model that halfstep does not ship, from the `_target_` that its user gave."""
+
+import inspect
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import TypeVar
+
+from halfstep.config.models import OwnSettings
+from halfstep.engine.contract import Model
+from halfstep.errors import InputError, first_line
+
+M = TypeVar("M", bound=Model)
+
+
+def build_own_model(settings: OwnSettings, classes: Sequence[str], kind: type[M]) -> M:
+    if settings.target is None:
+        raise InputError(
+            f"The model '{settings.name}' is not built in, and a checkpoint never says which code "
+            f"to run. Give model={settings.name} again, from the folder that holds its conf/; or, "
+            "for a run of halfstep.fit, call that again with resume=."
+        )
+    if str(Path.cwd()) not in sys.path:  # A console script does not look in the working folder.
+        sys.path.insert(0, str(Path.cwd()))
+    try:
+        target = resolve_name(settings.target)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"model._target_={settings.target}: cannot be imported ({first_line(error)}). Run from "
+            "the folder that holds it; a package folder may need an __init__.py."
+        ) from None
+    arguments = {"classes": list(classes), **(settings.model_extra or {})}
+    try:
+        inspect.signature(target).bind(**arguments)
+    except TypeError as error:
+        raise InputError(
+            f"model._target_={settings.target}: cannot take {', '.join(arguments)} ({error})."
+        ) from None
+    model = target(**arguments)
+    if not isinstance(model, kind):
+        raise InputError(
+            f"model._target_={settings.target}: must give a halfstep.{kind.__name__} for this kind "
+            "of data."
+        )
+    return model

@@ -1,0 +1,70 @@
+"""Training curves, of one run and of several."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from halfstep.pictures.charts import chart, short
+
+Rows = Sequence[Mapping[str, Any]]  # as in metrics.jsonl
+_MOST_POINTS = 200
+
+
+def draw_curves(rows: Rows, releases: Sequence[float], resumes: Sequence[int], file: Path) -> None:
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    parts = [name for name in names if name.startswith("loss/")]
+    panels = {
+        "Loss": ["loss", *(parts if len(parts) > 1 else []), "val/loss"],
+        "Validation": [name for name in names if name.startswith("val/") and name != "val/loss"],
+        "Learning rate": ["lr"],
+        "Loss scale": ["loss_scale"],
+    }
+    with chart(file, 11, 6.5) as figure:
+        for axes, (title, shown) in zip(figure.subplots(2, 2).flat, panels.items(), strict=True):
+            for name in shown:
+                _plot(axes, rows, name, name.replace("val/loss", "validation").rpartition("/")[2])
+            for marks, label, style in ((releases, "unfreeze", "--"), (resumes, "resume", ":")):
+                for place, step in enumerate(marks):
+                    axes.axvline(
+                        step,
+                        color="grey",
+                        linestyle=style,
+                        linewidth=1,
+                        label=None if place else label,
+                    )
+            axes.set(title=title, xlabel="step")
+            if title == "Loss scale":
+                axes.set_yscale("log", base=2)
+                axes.yaxis.set_major_formatter("{x:g}")
+            if title in ("Loss", "Validation") and axes.get_legend_handles_labels()[0]:
+                axes.legend(frameon=False)
+
+
+def draw_overlaid_curves(runs: Mapping[str, Rows], file: Path) -> None:
+    """The loss, and the metric that picks each run's best checkpoint."""
+    with chart(file, 12, 4.5) as figure:
+        losses, scores = figure.subplots(1, 2)
+        metrics = set()
+        for place, (run, rows) in enumerate(runs.items()):
+            metric = next((name for row in rows for name in row if name.startswith("val/")), "")
+            metrics.add(metric.removeprefix("val/"))
+            style = {"color": f"C{place % 10}", "linestyle": ("-", "--", ":")[place // 10 % 3]}
+            _plot(losses, rows, "loss", short(run), **style)
+            _plot(scores, rows, metric, None, **style)
+        losses.set(title="Loss", xlabel="step")
+        scores.set(title=f"Validation {', '.join(sorted(metrics - {''}))}", xlabel="step")
+        if losses.lines:
+            figure.legend(loc="outside right upper", frameon=False)
+
+
+def _plot(axes: Axes, rows: Rows, name: str, label: str | None, **style: Any) -> None:
+    points = np.array([(row["step"], row[name]) for row in rows if row.get(name) is not None])
+    if not len(points):
+        return
+    if name.startswith("loss") and name != "loss_scale" and len(points) > _MOST_POINTS:
+        points = np.array([chunk.mean(axis=0) for chunk in np.array_split(points, _MOST_POINTS)])
+    marker = "." if name.startswith("val/") or len(points) == 1 else None
+    axes.plot(*points.T, label=label, marker=marker, linewidth=1.3, **style)

@@ -1,0 +1,39 @@
+"""One of MoCo's two encoders."""
+
+from functools import partial
+
+from torch import Tensor, nn
+
+from halfstep.data.colour import to_network_input
+from halfstep.models.backbones.encoder import build_backbone, pooled
+from halfstep.models.backbones.norms import ImageNetInput
+from halfstep.models.backbones.resnet import Stem
+from halfstep.models.moco.split_norm import SplitBatchNorm
+
+
+class Encoder(nn.Module):
+    def __init__(
+        self,
+        backbone: str,
+        width: int,
+        stem: Stem,
+        norm_splits: int,
+        dimensions: int,
+        has_mlp: bool,
+    ) -> None:
+        super().__init__()
+        self.standardise = ImageNetInput()
+        self.backbone = build_backbone(
+            backbone, width, stem, partial(SplitBatchNorm, splits=norm_splits)
+        )
+        channels = self.backbone.channels[-1]
+        hidden = [nn.Linear(channels, channels), nn.ReLU()] if has_mlp else []
+        self.head = nn.Sequential(*hidden, nn.Linear(channels, dimensions))
+
+    def features(self, images: Tensor) -> Tensor:
+        """(N, H, W, 3) uint8 → (N, channels), in fp32."""
+        return pooled(self.backbone(self.standardise(to_network_input(images))))
+
+    def forward(self, images: Tensor) -> Tensor:
+        projections: Tensor = self.head(self.features(images))
+        return projections.float()

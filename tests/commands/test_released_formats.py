@@ -1,0 +1,23 @@
+"""A run folder of each released format still opens, whole."""
+
+import shutil
+
+import pytest
+
+from halfstep.engine.checkpoint_file import FORMAT
+from tests.support import REPOSITORY, checkpoint_of, rows_of, summary_of
+
+# Logged by the release that wrote the fixture, when it went on from there.
+NEXT_LOSSES = {1: [0.0]}
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_it_resumes_to_the_same_losses_and_serves_as_weights(halfstep, version):
+    shutil.copytree(REPOSITORY / "tests" / "fixtures" / f"format-{version}", "run")
+    assert checkpoint_of("run")["format"] == version
+    halfstep("eval", "weights=run", "run_dir=scores")
+    halfstep.resume("run", "device=cpu")
+    assert [row["loss"] for row in rows_of("run")[-3:]] == pytest.approx(
+        NEXT_LOSSES[version], rel=0.01
+    )
+    assert summary_of("run")["status"] == "finished"
