@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from halfstep.engine.cpu_convolutions import conv2d
+
 _PRODUCTS = frozenset(
     {
         *(F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
@@ -50,7 +52,8 @@ class RoundedProducts(TorchFunctionMode):
         rounded_args = [self._round(value) for value in args]
         rounded_kwargs = {name: self._round(value) for name, value in kwargs.items()}
         with torch.autocast("cpu", enabled=False):
-            return func(*rounded_args, **rounded_kwargs).to(self.dtype)
+            product = conv2d if func is F.conv2d else func
+            return product(*rounded_args, **rounded_kwargs).to(self.dtype)
 
     def _round(self, value: Any) -> Any:
         return value.to(self.dtype).float() if _is_autocast(value) else value

@@ -6,13 +6,12 @@ import platform
 import sys
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import nn
 
+from halfstep.engine.cpu_convolutions import adapt_convolutions
 from halfstep.engine.processes import is_launched
 from halfstep.errors import InputError
 
-_WIDEST_CPU_VECTOR = 16  # floats
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's mallopt parameters
 
 
@@ -50,23 +49,11 @@ def set_up(device: torch.device, *, deterministic: bool) -> None:
     torch.backends.cudnn.benchmark = not deterministic
 
 
-class _SubsamplingConv(nn.Conv2d):
-    """oneDNN corrupts memory in a strided, channels-last 1×1 convolution of very few channels."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        kept = input[..., :: self.stride[0], :: self.stride[1]]
-        return F.conv2d(kept, self.weight, self.bias, groups=self.groups)
-
-
 def place(model: nn.Module, device: torch.device) -> None:
     """Move a model to the device, with its 2-D kernels channels-last."""
     model.to(device)
-    for module in model.modules() if device.type == "cpu" else ():
-        is_pointwise = (
-            type(module) is nn.Conv2d and module.kernel_size == (1, 1) and module.padding == (0, 0)
-        )
-        if is_pointwise and module.stride != (1, 1) and module.weight.shape[1] < _WIDEST_CPU_VECTOR:  # type: ignore[index]
-            module.__class__ = _SubsamplingConv
+    if device.type == "cpu":
+        adapt_convolutions(model)
     for weight in model.parameters():
         if weight.ndim == 4:
             weight.data = weight.data.to(memory_format=torch.channels_last)

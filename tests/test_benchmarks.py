@@ -23,7 +23,7 @@ def test_a_measure_runs(name, tmp_path, narrow_models):
 def test_the_plain_loop_trains(family, tmp_path, narrow_models):
     root = (write_textures if family == "moco" else write_shapes)(tmp_path, 12)
     keys = [*FAMILIES[family], f"data.root={root}", "image_size=64", "batch_size=2", "device=cpu"]
-    assert loops.main("plain", 3, [*keys, "model.backbone=resnet18"]) > 0
+    assert loops.main("plain", 3, [*keys, "model.backbone=resnet18", "model.width=16"]) > 0
 
 
 def test_the_gpu_check_runs_on_a_cpu_when_told_to(tmp_path):

@@ -1,5 +1,6 @@
 """Batch norm that treats parts of a batch as several devices would."""
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -14,7 +15,7 @@ class SplitBatchNorm(TolerantBatchNorm2d):
         self.splits = splits
 
     def forward(self, input: Tensor) -> Tensor:
-        samples, channels, height, width = input.shape
+        samples, channels = input.shape[:2]
         # Fewer splits where they would not divide the batch, or would hold one sample.
         splits = max(
             n for n in range(1, self.splits + 1) if n == 1 or samples % n == 0 < samples - n
@@ -24,13 +25,11 @@ class SplitBatchNorm(TolerantBatchNorm2d):
         assert self.running_mean is not None
         assert self.running_var is not None
         assert self.momentum is not None
-        # The splits are laid side by side as channels, staying channels-last, for one kernel.
-        apart = input.permute(0, 2, 3, 1).reshape(splits, -1, channels).transpose(0, 1)
-        joined = apart.reshape(-1, height, width, splits * channels).permute(0, 3, 1, 2)
+        # Side by side as channels, for one kernel. Unlike a reshape, cat stays channels-last.
+        joined = torch.cat(input.chunk(splits), dim=1)
         mean, variance = self.running_mean.repeat(splits), self.running_var.repeat(splits)
         weight, bias = self.weight.repeat(splits), self.bias.repeat(splits)
         output = F.batch_norm(joined, mean, variance, weight, bias, True, self.momentum, self.eps)
         self.running_mean.copy_(mean.view(splits, channels).mean(dim=0))
         self.running_var.copy_(variance.view(splits, channels).mean(dim=0))
-        apart = output.permute(0, 2, 3, 1).reshape(-1, splits, channels).transpose(0, 1)
-        return apart.reshape(samples, height, width, channels).permute(0, 3, 1, 2)
+        return torch.cat(output.chunk(splits, dim=1))

@@ -1,0 +1,31 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from halfstep.engine import cpu_convolutions
+from halfstep.engine.device import place
+from halfstep.engine.precision import Precision
+from tests.support import relative_error
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("at_once", [1, 3000, 2**20])
+@pytest.mark.parametrize(
+    ("size", "stride", "padding"), [(3, 1, 1), (3, 2, 1), ((5, 2), (1, 3), (2, 0)), (1, 2, 0)]
+)
+def test_gradients_equal_pytorchs(monkeypatch, precision, at_once, size, stride, padding):
+    monkeypatch.setattr(cpu_convolutions, "_HAS_SLOW_WEIGHT_GRADIENTS", True)
+    monkeypatch.setattr(cpu_convolutions, "_PATCH_VALUES_AT_ONCE", at_once)
+    torch.manual_seed(0)
+    ours = nn.Conv2d(5, 128, size, stride, padding, bias=False)
+    theirs, images = copy.deepcopy(ours), torch.randn(3, 5, 9, 12, requires_grad=True)
+    place(ours, torch.device("cpu"))
+    with Precision(precision, torch.device("cpu")).autocast():
+        output = ours(images)
+    found = torch.autograd.grad(output.float().square().sum(), [images, ours.weight])
+    expected = torch.autograd.grad(theirs(images).square().sum(), [images, theirs.weight])
+    for pair in zip(found, expected, strict=True):
+        assert relative_error(pair[:1], pair[1:]) < (1e-5 if precision == "fp32" else 2e-3)
+    assert precision == "fp16" or ("ByProducts" in output.grad_fn.name()) == (size != 1)
