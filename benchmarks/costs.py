@@ -27,7 +27,7 @@ from halfstep.engine.progress import Progress
 from halfstep.engine.update import Updater
 
 _FEW_IMAGES = ("data.generated.train_images=64", "data.generated.val_images=8")
-_MATRIX_SIDES = (512, 1024, 2048, 3072)
+_MATRIX_SIDES, _FLOPS_PER_SIZE = (512, 1024, 2048, 3072), 6e10
 
 
 def _updating(bench: Bench, *keys: str) -> tuple[Updater, Callable[[], float]]:
@@ -84,13 +84,13 @@ def limit(bench: Bench) -> Iterator[Row]:
     ]
 
     def best_product() -> float:
-        return (
-            max(
-                2 * len(each) ** 3 / seconds_of(partial(torch.mm, each, each))
-                for each in 3 * squares
-            )
-            / 1e9
-        )
+        """Each size runs about as long, so that no short burst of the clock decides."""
+        rates = []
+        for square in squares:
+            repeats = bench.pick(round(_FLOPS_PER_SIZE / 2 / len(square) ** 3), 1)
+            seconds = sum(seconds_of(partial(torch.mm, square, square)) for _ in range(repeats))
+            rates.append(repeats * 2 * len(square) ** 3 / seconds / 1e9)
+        return max(rates)
 
     ours, other = in_turn(
         bench.pick(7, 1), lambda: counter.get_total_flops() / update() / 1e9, best_product

@@ -20,7 +20,7 @@ from benchmarks.plain_parts import Parts, build_parts
 
 WARM_UP_SHARE = 0.25  # of the steps, which are not timed
 _LOG_EVERY = 50
-_TRIVIAL_BATCH = 8
+_TRIVIAL_BATCH = 1  # so that only what an update costs is counted, and not what a sample does
 
 
 class _Trivial(halfstep.Model):

@@ -20,7 +20,7 @@ from halfstep.engine.metrics_log import read_rows
 
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 _AP50_TO_REACH = 0.55
-_TRIVIAL_STEPS = 8_000
+_TRIVIAL_STEPS = 6_000
 
 
 class Pace(NamedTuple):

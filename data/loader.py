@@ -33,18 +33,21 @@ def load(
     batches: Batches, numbers: range, *, workers: int, device: torch.device
 ) -> Generator[dict[str, Tensor], None, None]:
     """The batches with those numbers, in order. Closing the generator ends the workers."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
-        loader = DataLoader(
-            _InputErrorsAsValues(batches),
-            batch_size=None,
-            sampler=numbers,
-            num_workers=min(workers, len(numbers)),
-            pin_memory=device.type == "cuda",
-            worker_init_fn=_live_and_die_with_parent,
-            generator=torch.Generator(),  # or it would draw from the global one
-        )
-        loading = iter(loader)
+    source, workers = _InputErrorsAsValues(batches), min(workers, len(numbers))
+    loading: Iterator[Loaded] = map(source.__getitem__, numbers)
+    if workers or device.type == "cuda":
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create")  # more than cores
+            loader = DataLoader(
+                source,
+                batch_size=None,
+                sampler=numbers,
+                num_workers=workers,
+                pin_memory=device.type == "cuda",
+                worker_init_fn=_live_and_die_with_parent,
+                generator=torch.Generator(),  # or it would draw from the global one
+            )
+            loading = iter(loader)
     finisher = batches if isinstance(batches, FinishedOnDevice) else None
     try:
         arriving = _copied_ahead(loading, device) if device.type == "cuda" else loading
@@ -54,7 +57,7 @@ def load(
             yield finisher.finish(batch, number) if finisher and batch else batch
     finally:
         # Workers ignore SIGTERM, so any left to the interpreter's exit would hang it.
-        if loader.num_workers:
+        if workers:
             loading._shutdown_workers()  # type: ignore[attr-defined]
 
 

@@ -1,6 +1,7 @@
 """Which samples a step sees, and their random draws: functions of position, with no state."""
 
 import math
+import zlib
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -47,6 +48,11 @@ class Order:
             (index, np.random.default_rng([_SAMPLE_STREAM, epoch, index, self.seed]))
             for index in self.indices(step).tolist()
         ]
+
+    def seeds(self, step: int) -> dict[int, int]:
+        """Each sample's index, and a 32-bit seed that is its own for this epoch."""
+        epoch, indices = step // self.steps_per_epoch, self.indices(step).tolist()
+        return {index: zlib.crc32(f"{epoch}/{index}/{self.seed}".encode()) for index in indices}
 
     def uniforms(self, step: int, count: int) -> NDArray[np.float64]:
         """(N, count) numbers in [0, 1), keyed as `at` is, at a fraction of its cost a sample."""

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils import get_total_norm
 
 from halfstep.engine.accumulation import Accumulation, MicroBatches, cut
 from halfstep.engine.buffers import BufferSnapshot
@@ -65,7 +64,8 @@ class Gradients:
                     losses = losses_of(part)
                 with self.timings.measure("backward"):
                     # The true count is not known yet, and raw sums would overflow fp16.
-                    (tally.add(losses) * (scale / self.batch_size)).backward()
+                    total = tally.add(losses)
+                    total.backward(torch.full_like(total, scale / self.batch_size))
 
         for parts in self._split(batch, samples):
             if self.sam is None:
@@ -84,9 +84,9 @@ class Gradients:
 
         if not self._pool.agree_on_layout(first):
             return None
-        totals = torch.cat([self._pool.totals(first), self._norms(ascent_norms, second.rows)])
+        totals = self._pool.totals(first, _norm(ascent_norms), _norm(list(second.sums.values())))
         carried = self._pool.share(weights, totals, first, samples)
-        norms = self._norms(gradients_of(weights), self.buffers.watched())
+        norms = self._pool.stack(_norm(gradients_of(weights)), _norm(self.buffers.watched()))
         return self._interpret(torch.cat([totals, norms]).tolist(), scale, carried)
 
     def _split(self, batch: Batch, samples: int) -> list[MicroBatches]:
@@ -98,12 +98,6 @@ class Gradients:
         for place, part in parts.items():
             grouped.setdefault(place // per_group, {})[place] = part
         return list(grouped.values()) or [{}]
-
-    def _norms(self, *groups: Sequence[Tensor]) -> Tensor:
-        nothing = torch.zeros((), device=self.precision.device)
-        return torch.stack(
-            [get_total_norm(group).float() if group else nothing for group in groups]
-        )
 
     def _interpret(
         self, readings: list[float], scale: float, carried: list[Tensor]
@@ -132,6 +126,10 @@ def _noting_out_of_memory(tally: Tally) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         tally.ran_out_of_memory = True
+
+
+def _norm(tensors: list[Tensor]) -> Tensor | float:
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors))) if tensors else 0.0
 
 
 def gradients_of(weights: Sequence[Tensor]) -> list[Tensor]:

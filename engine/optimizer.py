@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
 
 from halfstep.engine.freezing import Freezer, Release
 from halfstep.engine.schedule import Schedule
@@ -31,23 +33,11 @@ class Optimizer:
         self._schedule = schedule
         self._freezer = freezer
         self._weights = {name: model.get_parameter(name) for name in freezer.releases}
-        members: dict[tuple[Release, bool], list[nn.Parameter]] = {}
+        self._state: dict[Tensor, dict[str, Tensor]] = {}
+        self._groups: dict[tuple[Release, bool], list[Tensor]] = {}
         for name, weight in self._weights.items():
             decays = weight.ndim > 1  # kernels, but no biases or norm weights
-            members.setdefault((freezer.releases[name], decays), []).append(weight)
-        groups = [
-            {"params": weights, "release": release, "weight_decay": settings.weight_decay * decays}
-            for (release, decays), weights in members.items()
-        ]
-        self._inner: torch.optim.Optimizer
-        if settings.name == "sgd":
-            nesterov = settings.nesterov and settings.momentum > 0
-            self._inner = torch.optim.SGD(
-                groups, settings.lr, settings.momentum, nesterov=nesterov, fused=True
-            )
-        else:
-            betas = (settings.momentum, settings.beta2)
-            self._inner = torch.optim.AdamW(groups, settings.lr, betas, fused=True)
+            self._groups.setdefault((freezer.releases[name], decays), []).append(weight)
 
     def lr(self, step: int) -> float:
         return self._settings.lr * self._schedule.factor(step)
@@ -55,23 +45,63 @@ class Optimizer:
     def allocate(self, weights: Sequence[Tensor]) -> None:
         """Create state before it is needed, so that a commit cannot run out of memory halfway."""
         for weight in weights:
-            if self._inner.state.get(weight):
+            if weight in self._state:
                 continue
             if self._settings.name == "sgd":
                 state = {"momentum_buffer": torch.zeros_like(weight)}
             else:
                 state = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
                 state["step"] = torch.zeros((), device=weight.device)
-            self._inner.state[weight] = state
+            self._state[weight] = state
 
+    @torch.no_grad()
     def step(self, step: int) -> None:
-        lr = self.lr(step)
-        for group in self._inner.param_groups:
-            group["lr"] = lr * self._freezer.lr_factor(group["release"], step)
-        self._inner.step()
+        """By torch.optim's functions, whose classes would cost more than the rest of the engine."""
+        settings = self._settings
+        for (release, decays), members in self._groups.items():
+            weights = [weight for weight in members if weight.grad is not None]
+            gradients = [weight.grad for weight in members if weight.grad is not None]
+            states = [self._state[weight] for weight in weights]
+            if not weights:
+                continue
+            lr = self.lr(step) * self._freezer.lr_factor(release, step)
+            shared: dict[str, Any] = {
+                "lr": lr,
+                "weight_decay": settings.weight_decay * decays,
+                "maximize": False,
+                "fused": True,
+            }
+            if settings.name == "sgd":
+                momenta: list[Tensor | None] = [state["momentum_buffer"] for state in states]
+                nesterov = settings.nesterov and settings.momentum > 0
+                sgd(
+                    weights,
+                    gradients,
+                    momenta,
+                    momentum=settings.momentum,
+                    dampening=0,
+                    nesterov=nesterov,
+                    **shared,
+                )
+            else:
+                means, squares, counts = (
+                    [state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step")
+                )
+                shared |= {"beta1": settings.momentum, "beta2": settings.beta2}
+                adamw(
+                    weights,
+                    gradients,
+                    means,
+                    squares,
+                    [],
+                    counts,
+                    amsgrad=False,
+                    eps=1e-8,
+                    **shared,
+                )
 
     def state_dict(self) -> dict[str, Any]:
-        states = {name: self._inner.state.get(weight) for name, weight in self._weights.items()}
+        states = {name: self._state.get(weight) for name, weight in self._weights.items()}
         return {name: dict(state) for name, state in states.items() if state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -79,5 +109,5 @@ class Optimizer:
             weight = self._weights[name]
             self.allocate([weight])
             # Copied in, since fused kernels assume that state is laid out as its weight is.
-            for key, tensor in self._inner.state[weight].items():
+            for key, tensor in self._state[weight].items():
                 tensor.copy_(saved[key])

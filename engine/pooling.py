@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -16,19 +17,20 @@ from halfstep.shares import boundary
 class Tally:
     """One process's pass, still on the device."""
 
-    names: list[str] = field(default_factory=list)
-    rows: list[Tensor] = field(default_factory=list)  # a micro-batch's loss sums, then its count
+    sums: dict[str, Tensor] = field(default_factory=dict)
+    count: Tensor | int = 0
     carried: list[Tensor] = field(default_factory=list)
     ran_out_of_memory: bool = False
 
     def add(self, losses: Losses) -> Tensor:
         """Returns the sum to back-propagate."""
-        terms = torch.stack(list(losses.sums.values())).float()
-        self.names = list(losses.sums)
-        self.rows.append(torch.cat([terms.detach(), terms.new_ones(1) * losses.averaged_over]))
+        for name, term in losses.sums.items():
+            value = term.detach().float()
+            self.sums[name] = self.sums[name] + value if name in self.sums else value.clone()
+        self.count = self.count + losses.averaged_over
         if losses.carry is not None:
             self.carried.append(losses.carry.detach())
-        return terms.sum()
+        return reduce(torch.add, (term.float() for term in losses.sums.values()))
 
 
 class Pool:
@@ -36,23 +38,35 @@ class Pool:
 
     def __init__(self, processes: Processes, buffers: BufferSnapshot, device: torch.device) -> None:
         self._processes, self._buffers, self._device = processes, buffers, device
+        self._zero = torch.zeros((), device=device, dtype=torch.float32)
         self.names: list[str] = []
         self._carry_shape: tuple[int, ...] | None = None
 
     def agree_on_layout(self, tally: Tally) -> bool:
         """Learn the losses' names from any process that has seen them. False if none has yet."""
         if not self.names:
-            own = (tally.names, tuple(tally.carried[0].shape[1:]) if tally.carried else None)
+            own = (list(tally.sums), tuple(tally.carried[0].shape[1:]) if tally.carried else None)
             self.names, self._carry_shape = max(
                 self._processes.gather(own), key=lambda each: len(each[0])
             )
         return bool(self.names)
 
-    def totals(self, tally: Tally) -> Tensor:
-        """The loss sums, their count, and whether memory ran out."""
-        rows = tally.rows or [torch.zeros(len(self.names) + 1, device=self._device)]
-        return torch.cat(
-            [torch.stack(rows).sum(dim=0), rows[0].new_full((1,), tally.ran_out_of_memory)]
+    def totals(self, tally: Tally, *more: Tensor | float) -> Tensor:
+        """The loss sums, their count, whether memory ran out, and `more`."""
+        sums = (tally.sums.get(name, 0) for name in self.names)
+        return self.stack(*sums, tally.count, tally.ran_out_of_memory, *more)
+
+    def stack(self, *values: Tensor | float) -> Tensor:
+        """Numbers are filled in on the device, since copying them there would sync."""
+        return torch.stack(
+            [
+                each.float()
+                if isinstance(each, Tensor)
+                else self._zero + each
+                if each
+                else self._zero
+                for each in values
+            ]
         )
 
     def add_up_gradients(self, weights: Sequence[Tensor], *more: Tensor) -> None:

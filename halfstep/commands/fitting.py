@@ -69,8 +69,7 @@ class _Training:
     order: Order
 
     def __getitem__(self, step: int) -> Batch:
-        seeds = {index: int(rng.integers(2**32)) for index, rng in self.order.at(step)}
-        return _collate(self.samples, seeds)
+        return _collate(self.samples, self.order.seeds(step))
 
 
 @dataclass(frozen=True)
