@@ -92,7 +92,7 @@ def _recipes(bench: Bench) -> dict[str, list[str]]:
 
 
 def fp32(bench: Bench) -> Iterator[Row]:
-    steps = bench.pick(16, 3)
+    steps = bench.pick(20, 3)
     for name, keys in list(_recipes(bench).items())[: bench.pick(None, 1)]:
         loops = [
             "plain",

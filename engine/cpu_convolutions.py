@@ -36,10 +36,10 @@ class _AdaptedConv(nn.Conv2d):
 def conv2d(*args: Any, **kwargs: Any) -> Tensor:
     """`F.conv2d` outside autocast, with a faster weight gradient where there is one."""
     match args:
-        case (Tensor() as images, Tensor() as kernel, None, (_, _), (int(), int()), (1, 1), 1) if (
+        case (Tensor() as images, Tensor() as kernel, _, (_, _), (int(), int()), (1, 1), 1) if (
             _gains(images, kernel)
         ):
-            output: Tensor = _ByProducts.apply(images, kernel, *args[3:5])
+            output: Tensor = _ByProducts.apply(images, kernel, *args[2:5])
             return output
     return F.conv2d(*args, **kwargs)
 
@@ -57,14 +57,16 @@ def _gains(images: Tensor, kernel: Tensor) -> bool:
 
 class _ByProducts(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, images: Tensor, kernel: Tensor, stride: Any, padding: Any) -> Tensor:
+    def forward(
+        ctx: Any, images: Tensor, kernel: Tensor, bias: Any, stride: Any, padding: Any
+    ) -> Tensor:
         ctx.save_for_backward(images, kernel)
         ctx.geometry = stride, padding
-        return F.conv2d(images, kernel, None, stride, padding)
+        return F.conv2d(images, kernel, bias, stride, padding)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (images, kernel), (stride, padding) = ctx.saved_tensors, ctx.geometry
         to_images = None
         if ctx.needs_input_grad[0]:
@@ -96,4 +98,6 @@ class _ByProducts(torch.autograd.Function):
             total.addmm_(
                 outputs.flatten(0, 2).T, inputs.reshape(-1, total.shape[1]), beta=min(place, 1)
             )
-        return to_images, total.view(channels, height, width, -1).permute(0, 3, 1, 2), None, None
+        to_kernel = total.view(channels, height, width, -1).permute(0, 3, 1, 2)
+        to_bias = gradient.sum(dim=(0, 2, 3)) if ctx.needs_input_grad[2] else None
+        return to_images, to_kernel, to_bias, None, None

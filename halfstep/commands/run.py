@@ -26,7 +26,6 @@ from halfstep.engine.signals import StopRequest
 from halfstep.engine.tracing import traced
 from halfstep.engine.update import Updater
 from halfstep.errors import InputError, RunError
-from halfstep.pictures.report import Material, write_report
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +76,7 @@ class Run:
             )
             # After a signal, the time that is left may be short.
             if metrics_log and self.config.plots and not stop.signal:
-                write_report(self._material(loop), metrics_log)
+                self._report(loop, metrics_log)
         log.info(describe_end(self.config, self.folder, self.plan, self.progress, self.workload))
         return Ending(128 + stop.signal if stop.signal else 0, self.folder.path)
 
@@ -114,22 +113,22 @@ class Run:
                 f"Once that is mended, continue with: {resume_command(self.config, self.folder)}"
             )
 
-    def _material(self, loop: Loop) -> Material:
-        releases = {
-            step
-            for step in self.updater.freezer.release_steps().values()
-            if 0 < step <= self.progress.step
-        }
-        workload = self.workload
-        return Material(
+    def _report(self, loop: Loop, metrics_log: MetricsLog) -> None:
+        # Imported here, so that matplotlib adds nothing to start-up or to training's memory.
+        from halfstep.pictures.report import Material, write_report
+
+        workload, releases = self.workload, set(self.updater.freezer.release_steps().values())
+        passed = sorted(step for step in releases if 0 < step <= self.progress.step)
+        material = Material(
             self.folder.path,
             workload.dataset,
             workload.training,
             workload.evaluator,
             loop.findings,
-            sorted(releases),
+            passed,
             self.updater.device,
         )
+        write_report(material, metrics_log)
 
     def _resolved_config(self) -> dict[str, Any]:
         self.config.accumulation.steps = self.updater.accumulation.steps

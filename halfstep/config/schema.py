@@ -233,6 +233,12 @@ class TrainConfig(Section):
 
 
 def as_yaml(tree: dict[str, Any]) -> str:
+    """With each group's name first."""
+    named = {
+        key: {"name": each["name"]} | each
+        for key, each in tree.items()
+        if isinstance(each, dict) and "name" in each
+    }
     return yaml.safe_dump(
-        tree, sort_keys=False, allow_unicode=True, default_flow_style=None, width=100
+        tree | named, sort_keys=False, allow_unicode=True, default_flow_style=None, width=100
     )

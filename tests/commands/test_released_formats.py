@@ -8,7 +8,7 @@ from halfstep.engine.checkpoint_file import FORMAT
 from tests.support import REPOSITORY, checkpoint_of, rows_of, summary_of
 
 # Logged by the release that wrote the fixture, when it went on from there.
-NEXT_LOSSES = {1: [0.0]}
+NEXT_LOSSES = {1: [1.9057, 1.7709, 1.7806]}
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))

@@ -19,13 +19,13 @@ def test_gradients_equal_pytorchs(monkeypatch, precision, at_once, size, stride,
     monkeypatch.setattr(cpu_convolutions, "_HAS_SLOW_WEIGHT_GRADIENTS", True)
     monkeypatch.setattr(cpu_convolutions, "_PATCH_VALUES_AT_ONCE", at_once)
     torch.manual_seed(0)
-    ours = nn.Conv2d(5, 128, size, stride, padding, bias=False)
+    ours = nn.Conv2d(5, 128, size, stride, padding, bias=stride != 2)
     theirs, images = copy.deepcopy(ours), torch.randn(3, 5, 9, 12, requires_grad=True)
     place(ours, torch.device("cpu"))
     with Precision(precision, torch.device("cpu")).autocast():
         output = ours(images)
-    found = torch.autograd.grad(output.float().square().sum(), [images, ours.weight])
-    expected = torch.autograd.grad(theirs(images).square().sum(), [images, theirs.weight])
+    found = torch.autograd.grad(output.float().square().sum(), [images, *ours.parameters()])
+    expected = torch.autograd.grad(theirs(images).square().sum(), [images, *theirs.parameters()])
     for pair in zip(found, expected, strict=True):
         assert relative_error(pair[:1], pair[1:]) < (1e-5 if precision == "fp32" else 2e-3)
     assert precision == "fp16" or ("ByProducts" in output.grad_fn.name()) == (size != 1)
