@@ -85,7 +85,7 @@ def limit(bench: Bench) -> Iterator[Row]:
 
     def best_product() -> float:
         """Each size runs about as long, so that no short burst of the clock decides."""
-        rates = []
+        rates: list[float] = []
         for square in squares:
             repeats = bench.pick(round(_FLOPS_PER_SIZE / 2 / len(square) ** 3), 1)
             seconds = sum(seconds_of(partial(torch.mm, square, square)) for _ in range(repeats))

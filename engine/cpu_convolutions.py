@@ -35,6 +35,8 @@ class _AdaptedConv(nn.Conv2d):
 
 def conv2d(*args: Any, **kwargs: Any) -> Tensor:
     """`F.conv2d` outside autocast, with a faster weight gradient where there is one."""
+    if not _HAS_SLOW_WEIGHT_GRADIENTS or torch.compiler.is_compiling():
+        return F.conv2d(*args, **kwargs)
     match args:
         case (Tensor() as images, Tensor() as kernel, _, (_, _), (int(), int()), (1, 1), 1) if (
             _gains(images, kernel)
@@ -45,8 +47,6 @@ def conv2d(*args: Any, **kwargs: Any) -> Tensor:
 
 
 def _gains(images: Tensor, kernel: Tensor) -> bool:
-    if not _HAS_SLOW_WEIGHT_GRADIENTS or torch.compiler.is_compiling():
-        return False
     if not (
         kernel.requires_grad and torch.is_grad_enabled() and images.is_cpu and images.ndim == 4
     ):

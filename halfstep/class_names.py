@@ -9,10 +9,13 @@ from halfstep.text_files import StrPath, read_text
 
 # Darknet's coco.names and Pascal VOC spell these of COCO's classes in their own way.
 _SYNONYMS = {"motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", "tvmonitor": "tv"}
+_LITTER = re.compile(
+    r"\x1b\[[\d;]*m|\x00"
+)  # a terminal's colour codes, and a fixed-width field's NULs
 
 
 def clean_name(text: str) -> str:
-    return unicodedata.normalize("NFC", " ".join(text.split()))
+    return unicodedata.normalize("NFC", " ".join(_LITTER.sub("", text).split()))
 
 
 def read_names(path: StrPath) -> list[str]:

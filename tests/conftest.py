@@ -1,5 +1,6 @@
 import logging
 import os
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 from tests import small_models
-from tests.support import NARROW_CLI, REPOSITORY, Command
+from tests.support import NARROW_CLI, REPOSITORY, TINY_RUN, Command, start_training, wait_for_steps
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -76,3 +77,19 @@ def private_cache(tmp_path_factory, monkeypatch):
         "halfstep.data.readers.index_cache.cache_folder",
         lambda: tmp_path_factory.getbasetemp() / "cache",
     )
+
+
+@pytest.fixture
+def long_run(tmp_path):
+    """Keys → a process that is some steps into an endless run in `run`, until the test ends."""
+    with ExitStack() as held:
+
+        def start(*keys):
+            process = held.enter_context(
+                start_training(*TINY_RUN, "epochs=9999", *keys, f"run_dir={tmp_path / 'run'}")
+            )
+            held.callback(process.kill)
+            wait_for_steps(process, tmp_path / "run")
+            return process
+
+        yield start

@@ -46,7 +46,6 @@ def users_files(halfstep, monkeypatch):
     write_voc("my/voc", count=5)
     write_images("my/pets", {"cat": 3, "dog": 3})
     shutil.copytree(REPOSITORY / "examples" / "own_model", ".", dirs_exist_ok=True)
-    Path("models/__init__.py").touch()
     torch.save(ResNet("resnet18", torch.nn.BatchNorm2d, 4, "standard").state_dict(), "hub.pt")
     monkeypatch.setattr("halfstep.engine.weight_sources._download", lambda _: Path("hub.pt"))
     monkeypatch.setattr(sys, "path", list(sys.path))

@@ -99,7 +99,7 @@ def _without_masks(entry: dict[str, Any]) -> dict[str, Any]:
 
 def _read_document(document: dict[str, Any], file: str, index: FileIndex, found: Reading) -> None:
     names = {
-        _id(each.get("id")): clean_name(str(each.get("name", "")))
+        _id(each.get("id")): clean_name("" if each.get("name") is None else str(each["name"]))
         for each in document["categories"]
     }
     if not all(names.values()) or len(names) < len(document["categories"]):

@@ -63,8 +63,8 @@ def _parse_data(file: str) -> dict[str, Any]:
 
 
 def _parse_yaml(file: str) -> dict[str, Any]:
-    # Tabs, and Windows paths in double quotes, are not YAML, but it is clear what they mean.
-    text = read_text(file, _MOST_BYTES).expandtabs(2)
+    # Tabs, pasted no-break spaces and quoted Windows paths are not YAML, but are clear enough.
+    text = read_text(file, _MOST_BYTES).expandtabs(2).replace("\xa0", " ")
     for attempt in (text, text.replace("\\", "/")):
         try:
             # This loader keeps every scalar as text, so that classes called `no` or `007` survive.

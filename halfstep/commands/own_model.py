@@ -3,11 +3,14 @@
 import inspect
 import sys
 from collections.abc import Sequence
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TypeVar
 
 from halfstep.config.models import OwnSettings
+from halfstep.config.section import chosen
 from halfstep.engine.contract import Model
 from halfstep.errors import InputError, first_line
 
@@ -21,14 +24,13 @@ def build_own_model(settings: OwnSettings, classes: Sequence[str], kind: type[M]
             f"to run. Give model={settings.name} again, from the folder that holds its conf/; or, "
             "for a run of halfstep.fit, call that again with resume=."
         )
-    if str(Path.cwd()) not in sys.path:  # A console script does not look in the working folder.
-        sys.path.insert(0, str(Path.cwd()))
+    _look_in_working_folder(settings.target)
     try:
         target = resolve_name(settings.target)
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(
             f"model._target_={settings.target}: cannot be imported ({first_line(error)}). Run from "
-            "the folder that holds it; a package folder may need an __init__.py."
+            "the folder that holds it."
         ) from None
     arguments = {"classes": list(classes), **(settings.model_extra or {})}
     try:
@@ -44,3 +46,17 @@ def build_own_model(settings: OwnSettings, classes: Sequence[str], kind: type[M]
             "of data."
         )
     return model
+
+
+def _look_in_working_folder(target: str) -> None:
+    """A console script does not. And a folder without `__init__.py` would lose to any package."""
+    here = str(Path.cwd())
+    if here not in sys.path:
+        sys.path.insert(0, here)
+    module = target.rpartition(".")[0]
+    top, is_here = (
+        module.partition(".")[0],
+        "." in module and Path(f"{module.replace('.', '/')}.py").is_file(),
+    )
+    if is_here and top not in sys.modules and not Path(top, "__init__.py").exists():
+        sys.modules[top] = module_from_spec(chosen(PathFinder.find_spec(top, [here])))

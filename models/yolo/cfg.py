@@ -71,7 +71,7 @@ class _Section:
         return self.integers(key, low, high, str(default))[0]
 
     def activation(self, default: str) -> str:
-        if (name := self.text("activation", default)) not in ACTIVATIONS:
+        if (name := self.text("activation", default).lower()) not in ACTIVATIONS:
             raise self.error(
                 f"activation={name} is not one of {', '.join(ACTIVATIONS)}", "activation"
             )

@@ -14,7 +14,6 @@ from tests.support import (
     TINY_RUN,
     checkpoint_of,
     rows_of,
-    start_training,
     summary_of,
     wait_for_steps,
 )
@@ -28,13 +27,8 @@ def children_of(process):
 
 
 @pytest.fixture
-def on_two(tmp_path):
-    with start_training(*TINY_RUN, "devices=2", "epochs=9999", f"run_dir={tmp_path}") as process:
-        try:
-            wait_for_steps(process, tmp_path)
-            yield process
-        finally:
-            process.kill()
+def on_two(long_run):
+    return long_run("devices=2")
 
 
 def test_a_signal_to_one_saves_once_and_stops_all(on_two, tmp_path):
@@ -42,7 +36,7 @@ def test_a_signal_to_one_saves_once_and_stops_all(on_two, tmp_path):
     out, _ = on_two.communicate(timeout=120)
     assert on_two.returncode == 143, out
     assert out.count("2 processes × 1 micro-batch × 2") == out.count("Stopped at step") == 1
-    assert checkpoint_of(tmp_path)["step"] == summary_of(tmp_path)["step"] > 0
+    assert checkpoint_of(tmp_path / "run")["step"] == summary_of(tmp_path / "run")["step"] > 0
 
 
 def test_a_process_that_dies_ends_the_job(on_two, tmp_path):
@@ -51,7 +45,7 @@ def test_a_process_that_dies_ends_the_job(on_two, tmp_path):
     assert on_two.returncode == 1, out
     assert "Process 1 was killed" in out
     assert "Traceback" not in out
-    assert summary_of(tmp_path)["status"] == "failed"
+    assert summary_of(tmp_path / "run")["status"] == "failed"
 
 
 def test_two_torchrun_agents_finish_after_a_worker_is_killed(tmp_path):

@@ -30,7 +30,6 @@ class OneBox(halfstep.Detector):
 @pytest.fixture(autouse=True)
 def example(halfstep, monkeypatch):
     shutil.copytree(REPOSITORY / "examples" / "own_model", ".", dirs_exist_ok=True)
-    Path("models/__init__.py").touch()  # In a clone, halfstep's own `models` is on the path too.
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
     for name in ("models", "models.small_net", "one_box"):

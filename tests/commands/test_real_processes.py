@@ -7,24 +7,14 @@ import pytest
 from benchmarks.soak import soak
 from tests.support import (
     NARROW_CLI,
-    TINY_RUN,
     checkpoint_of,
-    start_training,
     summary_of,
-    wait_for_steps,
 )
 
 
 @pytest.fixture
-def training(tmp_path):
-    """A long run with loader workers, some steps in."""
-    run = tmp_path / "run"
-    with start_training(*TINY_RUN, "epochs=9999", "workers=2", f"run_dir={run}") as process:
-        try:
-            wait_for_steps(process, run)
-            yield process
-        finally:
-            process.kill()
+def training(long_run):
+    return long_run("workers=2")
 
 
 def test_a_second_process_is_refused_and_sigterm_to_the_group_saves(training, halfstep):

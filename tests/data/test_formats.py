@@ -224,3 +224,20 @@ def test_the_four_forms_of_voc100_give_the_same_boxes(shared_data):
     for other in others:
         for stem, rows in contents(other)["train"].items():
             assert sorted((name, *map(round, box)) for name, *box in rows) == expected[stem]
+
+
+def test_a_categorys_name_is_cleaned_and_needed(tmp_path):
+    put_image(tmp_path / "a.jpg")
+    document = coco_document({"a": [("\x1b[32mcat\x1b[0m\0", 1, 2, 9, 9)]}, [1])
+    put(tmp_path / "labels.json", json.dumps(document))
+    assert read(tmp_path, val_fraction=None).classes == ["cat"]
+    document["categories"][0]["name"] = None
+    put(tmp_path / "labels.json", json.dumps(document))
+    with pytest.raises(InputError, match="needs a name"):
+        read(tmp_path, val_fraction=None)
+
+
+def test_yaml_pasted_with_no_break_spaces(tmp_path):
+    file = write_dataset(tmp_path, "roboflow_yolo", random_contents(0)) / "data.yaml"
+    put(file, file.read_text(encoding="utf-8").replace(" ", "\xa0"))
+    assert contents(read(tmp_path)) == random_contents(0)
