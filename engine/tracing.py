@@ -1,5 +1,6 @@
 """Recording a few updates with PyTorch's profiler."""
 
+import os
 import warnings
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -19,6 +20,7 @@ def traced(
     """The same batches. What is done with a few of them is written to `file`."""
     with closing(batches_for(steps)) as batches:
         yield from islice(batches, min(_SKIPPED_STEPS, max(0, len(steps) - _TRACED_STEPS)))
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it writes across the progress bar
         profiler = torch.profiler.profile()
         try:
             with warnings.catch_warnings(action="ignore"), profiler:

@@ -112,6 +112,7 @@ def _sample_images() -> list[Image.Image]:
 def _metadata(trained: Trained) -> dict[str, Any]:
     data, model = trained.config.data, trained.model
     preprocessing: dict[str, Any] = {"layout": "NHWC", "dtype": "uint8", "channels": "RGB"}
+    preprocessing["interpolation"] = "bilinear, antialiased"
     metadata: dict[str, Any] = {
         "halfstep": __version__,
         "model": trained.config.model.name,

@@ -228,9 +228,10 @@ def test_the_four_forms_of_voc100_give_the_same_boxes(shared_data):
 
 def test_a_categorys_name_is_cleaned_and_needed(tmp_path):
     put_image(tmp_path / "a.jpg")
-    document = coco_document({"a": [("\x1b[32mcat\x1b[0m\0", 1, 2, 9, 9)]}, [1])
+    document = coco_document({"a": [("007", 1, 2, 9, 9)]}, [1, 2, 3])
+    document["categories"][0]["name"] = "\x1b[32mcat\x1b[0m\0"
     put(tmp_path / "labels.json", json.dumps(document))
-    assert read(tmp_path, val_fraction=None).classes == ["cat"]
+    assert "cat" in read(tmp_path, val_fraction=None).classes
     document["categories"][0]["name"] = None
     put(tmp_path / "labels.json", json.dumps(document))
     with pytest.raises(InputError, match="needs a name"):
