@@ -97,13 +97,16 @@ def build_updater(
         timings=Timings(device if config.profile else None),
     )
     if resumed:
-        _restore(updater, resumed)
+        # A run that was not in fp16, or is given a new first scale, starts from that.
+        earlier = resumed["config"]["precision"]["loss_scale"]["initial"]
+        keeps_scale = "loss_scale" in resumed and earlier == scaling.initial
+        _restore(updater, resumed, keeps_scale=keeps_scale)
     return updater
 
 
-def _restore(updater: Updater, checkpoint: Checkpoint) -> None:
+def _restore(updater: Updater, checkpoint: Checkpoint, *, keeps_scale: bool) -> None:
     for name, part in updater.stateful().items():
-        if name == "loss_scale" and name not in checkpoint:  # The run was not in fp16 before.
+        if name == "loss_scale" and not keeps_scale:
             continue
         try:
             part.load_state_dict(checkpoint[name])

@@ -1,7 +1,11 @@
 """The YAML groups: the built-in ones, and a user's own in `conf/` of the working folder."""
 
+import copy
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -62,32 +66,45 @@ def hydra_search_path() -> list[str]:
 
 def compose_tree(choices: dict[str, str], values: dict[str, Any]) -> Tree:
     """The chosen YAML files with the values on top. The files may interpolate; the values not."""
-    # Imported here, since `fit` and `--help` need neither.
+    from omegaconf import OmegaConf  # Imported here, as Hydra is, since `--help` needs neither.
+
+    overrides = (*(f"{group}={option}" for group, option in choices.items()), *hydra_search_path())
+    files = (file for root in (BUILT_IN, own_folder()) if root for file in root.rglob("*.yaml"))
+    with _explained():
+        tree = copy.deepcopy(
+            _composed(overrides, tuple(file.read_bytes() for file in files if file.is_file()))
+        )
+        for key, value in values.items():
+            set_key(tree, key, _escaped(value) if isinstance(value, str) else value)
+        return cast(Tree, OmegaConf.to_container(OmegaConf.create(tree), resolve=True))
+
+
+@lru_cache
+def _composed(overrides: tuple[str, ...], _contents: tuple[bytes, ...]) -> Tree:
+    """Remembered until a file changes, since a sweep asks again for every job."""
     from hydra import compose, initialize_config_module
     from hydra.core.global_hydra import GlobalHydra
-    from hydra.errors import HydraException
     from omegaconf import OmegaConf
-    from omegaconf.errors import OmegaConfBaseException
 
     callers_hydra = GlobalHydra.instance().hydra  # where the caller is a Hydra app too
     GlobalHydra.instance().clear()
     try:
         with initialize_config_module("halfstep.conf", version_base="1.3"):
-            composed = compose(
-                "config",
-                [*(f"{group}={option}" for group, option in choices.items()), *hydra_search_path()],
-            )
-        tree = cast(Tree, OmegaConf.to_container(composed))
-        for key, value in values.items():
-            set_key(tree, key, _escaped(value) if isinstance(value, str) else value)
-        return cast(Tree, OmegaConf.to_container(OmegaConf.create(tree), resolve=True))
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        raise InputError(
-            "The config cannot be composed: "
-            f"{str(error).partition('Config search path')[0].strip()}"
-        ) from None
+            return cast(Tree, OmegaConf.to_container(compose("config", list(overrides))))
     finally:
         GlobalHydra.instance().hydra = callers_hydra
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    from hydra.errors import HydraException
+    from omegaconf.errors import OmegaConfBaseException
+
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        cause = str(error).partition("Config search path")[0].strip()
+        raise InputError(f"The config cannot be composed: {cause}") from None
 
 
 def plain_groups(choices: dict[str, str]) -> Tree:

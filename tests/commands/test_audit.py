@@ -53,9 +53,7 @@ def test_planted_underflow_is_found(halfstep, monkeypatch):
     keys = (*TINY_RUN, *CLASSIFIER, "precision.loss_scale.initial=0.0625")
     out = halfstep("audit", *keys).out
     assert "gradients underflow" in out
-    assert "no change" in halfstep(
-        "audit", *keys, *recommendation(out)
-    ).out or "precision=bf16" in recommendation(out)
+    assert "no change" in halfstep("audit", *keys, *recommendation(out)).out
 
 
 @pytest.mark.parametrize("family", ["yolov3", "ssd", "faster_rcnn", "classifier", "moco"])

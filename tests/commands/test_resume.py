@@ -147,3 +147,9 @@ def test_a_checkpoints_config_is_never_run_or_interpolated(halfstep, stopped):
     assert "_target_" in halfstep.resume("edited.pt", status=2).err
     assert "_target_" in halfstep("predict", "weights=edited.pt", "source=a.png", status=2).err
     assert not Path("ran").exists()
+
+
+def test_a_new_first_loss_scale_applies_at_once(halfstep):
+    halfstep.train("precision=fp16", "stop_after=1", "run_dir=run")
+    halfstep.resume("run", "stop_after=2", "precision.loss_scale.initial=4")
+    assert checkpoint_of("run")["loss_scale"]["value"] == 4
