@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks.generated_files import write_shapes
@@ -20,15 +21,10 @@ _CIFAR_IMAGES = 50_000
 
 
 def guarantees(bench: Bench) -> tuple[bool, str]:
+    # The test of several processes runs on CPUs whatever the device, and `make test` has it.
+    tests = ["tests/guarantees", "--ignore", "tests/guarantees/test_hardware_keeps_the_recipe.py"]
     tests = bench.pick(
-        [
-            "tests/guarantees",
-            "--ignore",
-            "tests/guarantees/test_hardware_keeps_the_recipe.py",
-            "-n",
-            "4",
-        ],
-        ["tests/engine/test_schedule.py"],
+        [*tests, *(["-n", "4"] if find_spec("xdist") else [])], ["tests/engine/test_schedule.py"]
     )
     command = [
         sys.executable,

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 _WIDEST_VECTOR = 16  # floats
@@ -47,9 +46,8 @@ def conv2d(*args: Any, **kwargs: Any) -> Tensor:
 
 
 def _gains(images: Tensor, kernel: Tensor) -> bool:
-    if not (
-        kernel.requires_grad and torch.is_grad_enabled() and images.is_cpu and images.ndim == 4
-    ):
+    is_learning = kernel.requires_grad and torch.is_grad_enabled()
+    if not (is_learning and images.is_cpu and images.ndim == 4):
         return False
     fewest = _WIDE_LAYER // (2 if images.shape[2] * images.shape[3] >= _LARGE_MAP else 1)
     return len(kernel) >= fewest and kernel.shape[2] > 1 and images.numel() > 0
@@ -65,7 +63,6 @@ class _ByProducts(torch.autograd.Function):
         return F.conv2d(images, kernel, bias, stride, padding)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (images, kernel), (stride, padding) = ctx.saved_tensors, ctx.geometry
         to_images = None

@@ -54,9 +54,7 @@ def _look_in_working_folder(target: str) -> None:
     if here not in sys.path:
         sys.path.insert(0, here)
     module = target.rpartition(".")[0]
-    top, is_here = (
-        module.partition(".")[0],
-        "." in module and Path(f"{module.replace('.', '/')}.py").is_file(),
-    )
+    top = module.partition(".")[0]
+    is_here = top != module and Path(f"{module.replace('.', '/')}.py").is_file()
     if is_here and top not in sys.modules and not Path(top, "__init__.py").exists():
         sys.modules[top] = module_from_spec(chosen(PathFinder.find_spec(top, [here])))

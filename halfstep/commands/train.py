@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 Prepare = Callable[[TrainConfig, Checkpoint | None, Processes], Workload]
 
 _MOST_WORKERS = 8
-_FEWEST_STEPS_TO_COMPILE = 20_000  # A few minutes of compiling, against a fifth of the run.
+_FEWEST_STEPS_TO_COMPILE = 20_000  # an estimate of where minutes of compiling are repaid
 
 
 def train(request: TrainRequest) -> int:
@@ -105,9 +105,8 @@ def _prepare(start: Start, prepare: Prepare, processes: Processes, held: ExitSta
     log.info("\n".join([describe_start(config, workload, updater, plan), *start.messages]))
     for note in workload.notes:
         log.warning(note)
-    if workload.summary.get("weights") == "random" and any(
-        updater.freezer.release_steps().values()
-    ):
+    has_frozen_weights = any(updater.freezer.release_steps().values())
+    if has_frozen_weights and workload.summary.get("weights") == "random":
         log.warning("The frozen weights are random, since no weights= was given.")
     return Run(config, folder, workload, updater, plan, progress)
 

@@ -29,3 +29,16 @@ def test_gradients_equal_pytorchs(monkeypatch, precision, at_once, size, stride,
     for pair in zip(found, expected, strict=True):
         assert relative_error(pair[:1], pair[1:]) < (1e-5 if precision == "fp32" else 2e-3)
     assert precision == "fp16" or ("ByProducts" in output.grad_fn.name()) == (size != 1)
+
+
+def test_a_gradient_penalty_still_works(monkeypatch):
+    monkeypatch.setattr(cpu_convolutions, "_HAS_SLOW_WEIGHT_GRADIENTS", True)
+    ours = nn.Conv2d(2, 128, 3)
+    theirs, images = copy.deepcopy(ours), torch.randn(2, 2, 5, 5, requires_grad=True)
+    place(ours, torch.device("cpu"))
+    for layer in (ours, theirs):
+        slopes = torch.autograd.grad(
+            layer(images).square().sum(), [images, layer.weight], create_graph=True
+        )
+        sum(each.square().sum() for each in slopes).backward()
+    assert relative_error([ours.weight.grad], [theirs.weight.grad]) < 1e-5
