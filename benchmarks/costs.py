@@ -77,8 +77,13 @@ def limit(bench: Bench) -> Iterator[Row]:
     updater, update = _updating(
         bench, "model=yolov3", "image_size=416", "batch_size=2", "precision=fp32"
     )
-    with FlopCounterMode(display=False) as counter:
+    # The counter knows no in-place product, which is how wide layers get their gradients on a CPU.
+    in_place = {
+        torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1]
+    }
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         update()
+    print(f"An update is {counter.get_total_flops() / 1e9:.0f} GFLOP.")
     squares = [
         torch.randn(side, side, device=updater.device) for side in bench.pick(_MATRIX_SIDES, [64])
     ]

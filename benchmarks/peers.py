@@ -135,7 +135,7 @@ def memory(bench: Bench) -> Iterator[Row]:
 
 
 def overhead(bench: Bench) -> Iterator[Row]:
-    """Above the plain loop, which logs nothing."""
+    """Above the fastest round of the plain loop, which logs nothing."""
 
     def microseconds(loop: str) -> float:
         arguments = ["benchmarks.loops", loop, bench.pick(_TRIVIAL_STEPS, 60), "trivial"]
