@@ -147,9 +147,7 @@ def overhead(bench: Bench) -> Iterator[Row]:
     )
     yield Row("A trivial model's update / the plain loop's", "µs", ours, bare)
     for peer, times in zip(peers, others, strict=True):
-        above = [
-            [each - floor for each, floor in zip(side, bare, strict=True)] for side in (ours, times)
-        ]
+        above = [[each - min(bare) for each in side] for side in (ours, times)]
         yield Row(
             f"Overhead an update / {peer.capitalize()}'s", "µs", above[0], above[1], at_most=1
         )
