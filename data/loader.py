@@ -1,5 +1,6 @@
 """Building batches ahead of their use, in worker processes."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -97,6 +98,7 @@ def _live_and_die_with_parent(_worker: int) -> None:
 
     Leave as soon as the parent is gone, since a forked worker also holds the run folder's lock.
     """
+    gc.freeze()  # or collecting would copy each page of objects inherited from the parent
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
