@@ -1,4 +1,4 @@
-"""Ways around two weak spots of oneDNN's channels-last convolutions."""
+"""Ways around weak spots of oneDNN's channels-last convolutions."""
 
 from typing import Any
 
@@ -21,15 +21,22 @@ def adapt_convolutions(model: nn.Module) -> None:
 
 class _AdaptedConv(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
-        stride = self.stride
-        is_pointwise = self.kernel_size == (1, 1) and self.padding == (0, 0)
+        stride, padding = self.stride, self.padding
+        is_pointwise = self.kernel_size == (1, 1) and padding == (0, 0)
         if is_pointwise and stride != (1, 1) and self.weight.shape[1] < _WIDEST_VECTOR:
             # oneDNN corrupts memory in a strided 1×1 convolution of so few channels.
             input, stride = input[..., :: stride[0], :: stride[1]], (1, 1)
-        convolve = F.conv2d if torch.is_autocast_enabled("cpu") else conv2d
-        return convolve(
-            input, self.weight, self.bias, stride, self.padding, self.dilation, self.groups
-        )
+        is_half = torch.is_autocast_enabled("cpu")
+        if is_half and self._overhangs(input):
+            # Its bf16 weight gradient reads stray memory there, unless the zeros are real.
+            input, padding = F.pad(input, self._reversed_padding_repeated_twice), (0, 0)
+        convolve = F.conv2d if is_half else conv2d
+        return convolve(input, self.weight, self.bias, stride, padding, self.dilation, self.groups)
+
+    def _overhangs(self, input: Tensor) -> bool:
+        """Whether the kernel is taller or wider than the feature map."""
+        sides = zip(input.shape[-2:], self.kernel_size, self.dilation, strict=True)
+        return any(side <= (size - 1) * dilation for side, size, dilation in sides)
 
 
 def conv2d(*args: Any, **kwargs: Any) -> Tensor:

@@ -42,3 +42,18 @@ def test_a_gradient_penalty_still_works(monkeypatch):
         )
         sum(each.square().sum() for each in slopes).backward()
     assert relative_error([ours.weight.grad], [theirs.weight.grad]) < 1e-5
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 2), (8, 1), (2, 8)])
+@pytest.mark.parametrize(("size", "stride"), [(3, 2), (7, 1), (7, 2)])
+def test_bf16_gradients_on_maps_smaller_than_the_kernel(size, stride, shape):
+    """PyTorch's own are wrong here on CPUs with bf16 kernels."""
+    torch.manual_seed(0)
+    ours = nn.Conv2d(128, 256, size, stride, size // 2)
+    exact, images = copy.deepcopy(ours).double(), torch.randn(2, 128, *shape)
+    place(ours, torch.device("cpu"))
+    with Precision("bf16", torch.device("cpu")).autocast():
+        output = ours(images)
+    output.float().square().sum().backward()
+    exact(images.double()).square().sum().backward()
+    assert relative_error([ours.weight.grad], [exact.weight.grad.float()]) < 2e-2
