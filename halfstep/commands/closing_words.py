@@ -41,7 +41,7 @@ def describe_end(
             f" Best, at step {progress.best_step:,}: {format_metrics(progress.best_metrics)}"
         )
     if progress.skipped_updates:
-        lines.append(f"{progress.skipped_updates:,} updates were skipped; train.log says why.")
+        lines.append(f"Skipped updates: {progress.skipped_updates:,}. train.log says why.")
     if (folder.path / "report.html").exists():
         lines.append(f"Report: {folder.path / 'report.html'}")
 
