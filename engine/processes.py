@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from halfstep.engine.rendezvous import unused_part
 from halfstep.errors import InputError, RunError, first_line
 
 T = TypeVar("T")
@@ -106,7 +108,13 @@ def joined() -> Iterator[Processes]:
         return
     has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
     with _contact():
-        dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
+        store, rank, count = next(dist.rendezvous("env://"))
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if has_nccl else "gloo",
+            store=unused_part(store, rank, count),
+            rank=rank,
+            world_size=count,
+        )
     processes = Processes(dist.get_rank(), dist.get_world_size())
     if not processes.is_main:
         logging.getLogger("halfstep").setLevel(logging.ERROR)
@@ -146,8 +154,8 @@ def _contact() -> Iterator[None]:
             "Out of memory while exchanging gradients. Raise accumulation.steps."
         ) from None
     except RuntimeError as error:
+        cause = re.sub(r"\[\S+:\d+\] ", "", first_line(error))  # less gloo's source lines
         raise ProcessLostError(
-            "Another process of this run has died, or cannot be reached "
-            f"({first_line(error)[-160:]}). Its own output says why. Start the run again with "
-            "resume=."
+            f"Another process of this run has died, or cannot be reached ({cause[:160]}). "
+            "Its own output says why. Start the run again with resume=."
         ) from None
