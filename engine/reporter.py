@@ -122,7 +122,6 @@ class Reporter:
         counts = {
             name: int(each.sum()) for name, each in batch.items() if name.startswith("counts/")
         }
-        shares = self._updater.processes.gather(counts)
         row = {
             "epoch": self._progress.step / self._plan.steps_per_epoch,
             "loss": sum(outcome.losses.values()),
@@ -132,13 +131,16 @@ class Reporter:
             "gradient_norm": outcome.gradient_norm,
             "retries": outcome.retries,
             "skipped": int(outcome.skipped_for is not None),
-            **{name: sum(share.get(name, 0) for share in shares) for name in counts},
             "images_per_second": (self._images - images)
             / max(self._training_seconds - seconds, 1e-9),
             "peak_memory_gib": peak_memory_gib(self._updater.device),
         }
-        if self._metrics_log:
-            self._metrics_log.write(self._progress.step, row)
+        try:
+            shares = self._updater.processes.gather(counts)
+            row |= {name: sum(share.get(name, 0) for share in shares) for name in counts}
+        finally:  # A run that loses a process here still saves this step, so it needs its row.
+            if self._metrics_log:
+                self._metrics_log.write(self._progress.step, row)
 
     def _warn_if_starved(self) -> None:
         """The first batch does not count, since it waits for the workers to start."""

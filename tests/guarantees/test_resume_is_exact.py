@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from halfstep.engine.processes import Processes, ProcessLostError
 from tests.small_models import FAMILIES
 from tests.support import assert_same_run, rows_of
 
@@ -114,3 +115,23 @@ def test_a_copied_run_continues_and_leaves_the_original_alone(halfstep, recipe, 
     halfstep.resume("copy")
     assert_same_run("copy", "unbroken")
     assert {file: file.read_bytes() for file in (tmp_path / "original").rglob("*.*")} == files
+
+
+def test_a_process_lost_while_a_step_is_logged_leaves_no_gap(halfstep, recipe, monkeypatch):
+    halfstep.train(*recipe, "run_dir=unbroken")
+    halfstep.train(*recipe, "run_dir=broken", "stop_after=1")
+
+    def gather_all_but_counts(_, value):
+        if isinstance(value, dict):
+            raise ProcessLostError("Another process has died.")
+        return [value]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Processes, "gather", gather_all_but_counts)
+        halfstep.resume("broken", status=1)
+    assert "at step 2" in halfstep.resume("broken").out
+
+    found, expected = (
+        [(row["step"], row["loss"]) for row in rows_of(run)] for run in ("broken", "unbroken")
+    )
+    assert found == expected
