@@ -51,7 +51,8 @@ class ImageFiles:
         )
 
     def read(self, index: int, at_least: Size) -> Image.Image:
-        return read_image(self.path(index), at_least)
+        # A Path interns its name, so each worker would come to copy the table of interned strings.
+        return read_image(os.fsdecode(self.paths[index]), at_least)
 
     def checksum(self, index: int) -> int:
         return int(self.checksums[index])
