@@ -11,6 +11,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 from torch import distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from halfstep.engine.rendezvous import unused_part
 from halfstep.errors import InputError, RunError, first_line
@@ -108,7 +109,7 @@ def joined() -> Iterator[Processes]:
         return
     has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
     with _contact():
-        store, rank, count = next(dist.rendezvous("env://"))
+        store, rank, count = next(rendezvous("env://"))
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if has_nccl else "gloo",
             store=unused_part(store, rank, count),

@@ -8,18 +8,18 @@ apart, since each node counts only its own failures.
 import time
 from uuid import uuid4
 
-from torch import distributed as dist
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 _POLL_SECONDS = 0.01
 
 
-def unused_part(store: dist.Store, rank: int, count: int) -> dist.Store:
+def unused_part(store: Store, rank: int, count: int) -> Store:
     """A part of `store` under a new name, which the main process gives to all the others."""
     name = _ask_for_name(store, rank) if rank else _give_name(store, count)
-    return dist.PrefixStore(name, store)
+    return PrefixStore(name, store)
 
 
-def _ask_for_name(store: dist.Store, rank: int) -> str:
+def _ask_for_name(store: Store, rank: int) -> str:
     question = uuid4().hex  # so that no earlier answer fits it
     store.set(f"halfstep/question/{rank}", question)
     name = store.get(f"halfstep/answer/{question}").decode()
@@ -27,9 +27,9 @@ def _ask_for_name(store: dist.Store, rank: int) -> str:
     return name
 
 
-def _give_name(store: dist.Store, count: int) -> str:
+def _give_name(store: Store, count: int) -> str:
     name = f"halfstep/{uuid4().hex}"
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + store.timeout.total_seconds()  # type: ignore[attr-defined]
     waiting = list(range(1, count))
     while waiting := [rank for rank in waiting if not store.check([f"{name}/heard/{rank}"])]:
         if time.monotonic() > deadline:
