@@ -116,7 +116,7 @@ def joined() -> Iterator[Processes]:
             rank=rank,
             world_size=count,
         )
-    processes = Processes(dist.get_rank(), dist.get_world_size())
+    processes = Processes(rank, count)
     if not processes.is_main:
         logging.getLogger("halfstep").setLevel(logging.ERROR)
     try:
