@@ -13,8 +13,8 @@ from halfstep.cli import main
 from tests.small_models import narrow_models
 
 # Forked from a server that has imported torch, which spares seconds a process.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload([__name__, "halfstep.commands.train", "torch._dynamo"])
+FORK_SERVER = multiprocessing.get_context("forkserver")
+FORK_SERVER.set_forkserver_preload([__name__, "halfstep.commands.train", "torch._dynamo"])
 
 
 def free_port():
@@ -29,7 +29,7 @@ def in_processes(count, function, *arguments):
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, str(rank)) for rank in range(count)]
         workers = [
-            _CONTEXT.Process(
+            FORK_SERVER.Process(
                 target=_work,
                 args=(shared | {"RANK": file.name}, Path.cwd(), file, function, arguments),
             )

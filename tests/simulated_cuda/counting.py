@@ -1,0 +1,88 @@
+"""What the simulated device has been asked to do."""
+
+import sys
+from collections import Counter
+from statistics import median_low
+from typing import NamedTuple
+
+import torch
+
+_OPTIMIZER_KERNELS = ("_fused_sgd", "_fused_adam")
+
+
+class Update(NamedTuple):
+    """From one optimizer step to the next, so logging and loading are included."""
+
+    operations: int
+    syncs: Counter  # by the line that waited for the device
+
+
+class Upload(NamedTuple):
+    is_pinned: bool
+    is_on_side_stream: bool
+
+
+class Convolution(NamedTuple):
+    dtype: torch.dtype
+    is_channels_last: bool
+
+
+class Counts:
+    def __init__(self):
+        self.reset()
+
+    def reset(self):
+        self.operations = Counter()  # by name
+        self.syncs = Counter()  # by the line that waited for the device
+        self.uploads = Counter()  # non-blocking copies to the device, by Upload
+        self.convolutions = Counter()  # by Convolution
+        self.updates = []  # every Update but the first, which has no step before it
+        self._at_last_step = None
+        self._has_new_gradients = False
+
+    def add_operation(self, name):
+        if torch._C._current_graph_task_id() != -1:
+            self._has_new_gradients = True
+        elif self._has_new_gradients and name.startswith(_OPTIMIZER_KERNELS):
+            self._end_update()
+        self.operations[name] += 1
+
+    def add_sync(self):
+        self.syncs[_calling_line()] += 1
+
+    def describe(self):
+        lines = [
+            f"It ran {self.operations.total():,} operations, with {self.syncs.total():,} host syncs."
+        ]
+        if self.updates:
+            operations = median_low(update.operations for update in self.updates)
+            syncs = [update.syncs.total() for update in self.updates]
+            lines.append(
+                f"Per update, over {len(syncs)}: median operations {operations:,}; median host syncs "
+                f"{median_low(syncs)}, from {min(syncs)} to {max(syncs)}."
+            )
+        for counter in (self.uploads, self.convolutions):
+            lines += [f"{count:>8,} × {kind}" for kind, count in counter.most_common()]
+        lines += [f"{count:>8,} × a sync at {line}" for line, count in self.syncs.most_common(5)]
+        return "\n".join(lines)
+
+    def _end_update(self):
+        if self._at_last_step:
+            operations, syncs = self._at_last_step
+            self.updates.append(Update(self.operations.total() - operations, self.syncs - syncs))
+        self._at_last_step = self.operations.total(), self.syncs.copy()
+        self._has_new_gradients = False
+
+
+def _calling_line():
+    """The innermost line outside torch and the simulation."""
+    frame = sys._getframe()
+    while frame:
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith(("torch.", f"{__package__}.")):
+            return f"{module}:{frame.f_lineno}"
+        frame = frame.f_back
+    return "the backward pass"  # Autograd's own thread has no caller in Python.
+
+
+counts = Counts()
