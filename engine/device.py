@@ -1,8 +1,10 @@
 """Choosing a device, setting it up for speed, and moving things to it."""
 
 import ctypes
+import gc
 import os
 import platform
+import re
 import sys
 
 import torch
@@ -13,6 +15,14 @@ from halfstep.engine.processes import is_launched
 from halfstep.errors import InputError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's mallopt parameters
+# Only PyTorch's CUDA allocator raises OutOfMemoryError. Other libraries are known by their text.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory"  # the CUDA runtime and driver, and Triton
+    r"|_ALLOC(ATION)?_FAILED"  # cuDNN, cuBLAS and their kin
+    r"|(FIND|GET) was unable to find an engine"  # cuDNN, when no algorithm's workspace fits
+    r"|DefaultCPUAllocator|std::bad_alloc"
+    r"|could not create a primitive(?! descriptor)"  # oneDNN; a descriptor fails for other reasons
+)
 
 
 def choose_device(name: str) -> torch.device:
@@ -59,9 +69,23 @@ def place(model: nn.Module, device: torch.device) -> None:
             weight.data = weight.data.to(memory_format=torch.channels_last)
 
 
-def is_out_of_memory(error: RuntimeError) -> bool:
-    signs = ("DefaultCPUAllocator", "CUDNN_STATUS_ALLOC_FAILED", "CUBLAS_STATUS_ALLOC_FAILED")
-    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    if isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)):
+        return True
+    # torch.compile wraps whatever is raised while it compiles and autotunes.
+    wrapped = getattr(error, "inner_exception", None) or error.__cause__
+    return wrapped is not None and is_out_of_memory(wrapped)
+
+
+def release_memory(device: torch.device) -> None:
+    """Free what a failed pass left behind, and return the allocator's cache to the system."""
+    gc.collect()  # An exception in a reference cycle keeps its frames' activations alive.
+    if device.type == "cuda":
+        torch.cuda.empty_cache()  # cuDNN, cuBLAS and NCCL allocate outside of the cache.
+    elif platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def peak_memory_gib(device: torch.device) -> float:

@@ -1,10 +1,11 @@
 """One attempt at a batch's gradient: accumulated exactly, and read with one host sync."""
 
 import hashlib
+import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,12 +14,15 @@ from torch import Tensor
 from halfstep.engine.accumulation import Accumulation, MicroBatches, cut
 from halfstep.engine.buffers import BufferSnapshot
 from halfstep.engine.contract import Batch, Losses
-from halfstep.engine.device import is_out_of_memory
+from halfstep.engine.device import is_out_of_memory, release_memory
 from halfstep.engine.pooling import Pool, Tally
 from halfstep.engine.precision import Precision
 from halfstep.engine.processes import Processes
 from halfstep.engine.sam import Sam
 from halfstep.engine.timings import Timings
+from halfstep.errors import first_line
+
+log = logging.getLogger(__name__)
 
 
 class Attempt(NamedTuple):
@@ -67,20 +71,21 @@ class Gradients:
                     total = tally.add(losses)
                     total.backward(torch.full_like(total, scale / self.batch_size))
 
+        def accumulate_uphill(sam: Sam, parts: MicroBatches) -> None:
+            with sam.perturbed() as ascent_norm:
+                ascent_norms.append(ascent_norm)
+                accumulate(parts, second)
+
         for parts in self._split(batch, samples):
             if self.sam is None:
-                with _noting_out_of_memory(first):
-                    accumulate(parts, first)
+                self._noting_out_of_memory(first, partial(accumulate, parts, first))
                 continue
             with self.sam.ascent(weights):
-                with _noting_out_of_memory(first):
-                    accumulate(parts, first)
+                self._noting_out_of_memory(first, partial(accumulate, parts, first))
                 if self.sam.perturbations == 1:
                     self._pool.add_up_gradients(weights)
             if parts:
-                with _noting_out_of_memory(first), self.sam.perturbed() as ascent_norm:
-                    ascent_norms.append(ascent_norm)
-                    accumulate(parts, second)
+                self._noting_out_of_memory(first, partial(accumulate_uphill, self.sam, parts))
 
         if not self._pool.agree_on_layout(first):
             return None
@@ -88,6 +93,19 @@ class Gradients:
         carried = self._pool.share(weights, totals, first, samples)
         norms = self._pool.stack(_norm(gradients_of(weights)), _norm(self.buffers.watched()))
         return self._interpret(torch.cat([totals, norms]).tolist(), scale, carried)
+
+    def _noting_out_of_memory(self, tally: Tally, run_pass: Callable[[], None]) -> None:
+        """Running out of memory is noted, not raised, since the other processes must be told."""
+        try:
+            run_pass()
+            return
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            log.debug(f"Taken for running out of memory: {first_line(error)}")
+        # Only here, past the handler, is the exception gone, and with it the pass's activations.
+        tally.ran_out_of_memory = True
+        release_memory(self.precision.device)
 
     def _split(self, batch: Batch, samples: int) -> list[MicroBatches]:
         """This process's micro-batches, in groups that share one SAM perturbation."""
@@ -115,17 +133,6 @@ class Gradients:
         losses = {name: total / divisor for name, total in zip(self._pool.names, sums, strict=True)}
         forward_is_finite = math.isfinite(sum(sums) + buffer_norm + second_losses)
         return Attempt(losses, gradient_norm * unscale, unscale, forward_is_finite, carried)
-
-
-@contextmanager
-def _noting_out_of_memory(tally: Tally) -> Iterator[None]:
-    """Instead of raising, since the other processes are still to be told."""
-    try:
-        yield
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        tally.ran_out_of_memory = True
 
 
 def _norm(tensors: list[Tensor]) -> Tensor | float:

@@ -12,6 +12,7 @@ from halfstep.engine.batch_norm import accept_single_values
 from halfstep.engine.buffers import BufferSnapshot
 from halfstep.engine.compiling import CompiledLosses, CompileMode
 from halfstep.engine.contract import Batch, Losses, Model
+from halfstep.engine.device import release_memory
 from halfstep.engine.diagnosis import watch_layers
 from halfstep.engine.ema import Ema
 from halfstep.engine.freezing import Freezer
@@ -85,6 +86,7 @@ class Updater:
             self._roll_back()
             if attempt is None:
                 self.accumulation.split_further(samples / self.processes.count)
+                release_memory(self.device)
             elif attempt.forward_is_finite and self.loss_scale and scale > self.loss_scale.floor:
                 scale = max(scale / 2, self.loss_scale.floor)
                 retries += 1
