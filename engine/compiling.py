@@ -13,7 +13,7 @@ from halfstep.errors import first_line
 log = logging.getLogger(__name__)
 
 CompileMode = bool | Literal["reduce-overhead"]
-_MOST_VARIANTS = 256  # of frozen set, canvas, micro-batch and box slots
+_MOST_VARIANTS = 256  # of each compiled function: frozen sets × canvases × micro-batch sizes
 
 
 class CompiledLosses:
@@ -28,20 +28,30 @@ class CompiledLosses:
                 "triton.cudagraphs": self._uses_graphs,
             }
             # Static shapes: which code runs must not depend on what was seen before a resume.
-            self._compiled = torch.compile(model.losses, dynamic=False, options=dict(options))
-            torch._dynamo.config.recompile_limit = _MOST_VARIANTS
+            self._compiled = model._compile_losses(
+                lambda function: torch.compile(function, dynamic=False, options=dict(options))
+            )
 
     def __call__(self, batch: Batch) -> Losses:
         if self._compiled is None:
             return self._model.losses(batch)
-        if not self._uses_graphs:
+        with (
+            torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS),
+            # The backward pass is traced now, under autocast, which would put the gradients of
+            # fp32 regions in half. The engine runs it outside of autocast.
+            torch._functorch.config.patch(backward_pass_autocast="off"),
+        ):
+            if self._uses_graphs:
+                return self._replay(self._compiled, batch)
             return self._compiled(batch)
+
+    def _replay(self, compiled: Callable[[Batch], Losses], batch: Batch) -> Losses:
         # A graph's outputs are overwritten by its next replay, so nothing may keep them.
         torch.compiler.cudagraph_mark_step_begin()
         for weight in self._model.parameters():
             if weight.requires_grad and weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
-        losses = self._compiled(batch)
+        losses = compiled(batch)
         return losses._replace(carry=None if losses.carry is None else losses.carry.clone())
 
     def give_up_after(self, error: Exception) -> bool:

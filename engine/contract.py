@@ -1,7 +1,7 @@
 """All that the engine knows of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 # Tensors with one row a sample, so that the engine can split any batch.
 # Those named "counts/..." are also summed and logged.
 Batch = dict[str, Tensor]
+Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]  # torch.compile, with its options
 
 
 class Losses(NamedTuple):
@@ -50,6 +51,10 @@ class Model(nn.Module, ABC):
     def current_name(self, name: str) -> str:
         """What this model calls a tensor that a file of initial weights calls `name`."""
         return name
+
+    def _compile_losses(self, compiler: Compiler) -> Callable[[Batch], Losses]:
+        """`losses`, compiled. Models may compile it in pieces, so that fewer shapes reach each."""
+        return compiler(self.losses)
 
 
 class Evaluation(NamedTuple):

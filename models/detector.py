@@ -1,17 +1,20 @@
 """What all detectors share: their input, and turning scored boxes into detections."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torchvision.ops import batched_nms
 
+from halfstep.data.batches import NO_OBJECT
 from halfstep.data.colour import to_network_input
-from halfstep.engine.contract import Batch, Losses, Model
+from halfstep.engine.contract import Batch, Compiler, Losses, Model
 
 _CANDIDATES_PER_DETECTION = 30  # Bounds the work of NMS while a young model scores everything.
+_COMPILED_BOX_SLOTS = (64, 256)
 
 
 class Detections(NamedTuple):
@@ -84,6 +87,26 @@ class Detector(Model):
             self._suppress(Detections(*image), min_score)
             for image in zip(boxes, scores, places % len(self.classes), strict=True)
         ]
+
+    def _compile_losses(self, compiler: Compiler) -> Callable[[Batch], Losses]:
+        """Compile the network apart from the loss, so that the number of boxes never reaches it.
+
+        The loss is compiled for two numbers of box slots, and runs uncompiled beyond the larger.
+        """
+        if type(self).losses is not Detector.losses:
+            return super()._compile_losses(compiler)
+        network, compare = compiler(self.look), compiler(self.compare)
+
+        def losses(batch: Batch) -> Losses:
+            outputs, boxes, labels = network(batch), batch["boxes"], batch["labels"]
+            for slots in _COMPILED_BOX_SLOTS:
+                if (spare := slots - labels.shape[1]) >= 0:
+                    boxes = F.pad(boxes, (0, 0, 0, spare))
+                    labels = F.pad(labels, (0, spare), value=NO_OBJECT)
+                    return cast(Losses, compare(outputs, boxes, labels))
+            return self.compare(outputs, boxes, labels)
+
+        return losses
 
     def _suppress(self, candidates: Detections, min_score: float) -> Detections:
         confident = candidates.scores >= min_score

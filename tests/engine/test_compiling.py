@@ -1,10 +1,13 @@
 import pytest
 import torch
+from torch.nn import functional as F
 
 import halfstep as api
+from halfstep.data.batches import NO_OBJECT
 from halfstep.engine.freezing import Stage
-from tests.small_models import Toy, make_updater, toy_batch
-from tests.support import assert_identical, assert_same_run, checkpoint_of
+from halfstep.engine.keep_fp32 import keep_in_fp32
+from tests.small_models import Toy, build_family, make_updater, toy_batch
+from tests.support import assert_identical, assert_same_run, checkpoint_of, relative_error
 
 
 def test_a_compiled_run_resumes_exactly_across_an_unfreeze(halfstep):
@@ -49,3 +52,49 @@ def test_the_models_own_error_is_not_taken_for_the_compilers():
 def test_auto_is_resolved_once_and_saved(halfstep):
     halfstep.train("run_dir=run", "stop_after=1")
     assert checkpoint_of("run")["config"]["compile"] is False
+
+
+def gradients_from(updater, batch):
+    """Of an update that leaves the weights as they are."""
+    gradients = []
+    updater.optimizer.step = lambda step: gradients.extend(
+        weight.grad.clone() for weight in updater.freezer.trainable
+    )
+    assert updater.update(batch, 0).skipped_for is None
+    return gradients
+
+
+def test_a_layer_kept_in_fp32_has_the_same_gradients_compiled(messages):
+    def gradients(mode):
+        model = Toy(norm=False)
+        model.neck.register_forward_hook(lambda _, __, output: output.float() * 1e6)
+        model.head[1].weight.data *= 1e-6
+        keep_in_fp32(model, ["head"], torch.device("cpu"))
+        updater = make_updater(model, precision="fp16", scale=1.0, compile=mode)
+        return gradients_from(updater, toy_batch(8))
+
+    torch.compiler.reset()
+    for compiled, eager in zip(gradients(True), gradients(False), strict=True):
+        assert relative_error([compiled], [eager]) < 2e-3
+    assert "Compiling failed" not in messages.text
+    assert torch._functorch.config.backward_pass_autocast == "same_as_forward"
+
+
+@pytest.mark.parametrize("family", ["yolov3_tiny", "ssd"])
+def test_the_number_of_boxes_never_recompiles_the_network(family, narrow_models, monkeypatch):
+    has_convolutions = []
+
+    def count(graph, inputs, **_):
+        has_convolutions.append("conv2d" in graph.code)
+        return graph
+
+    torch.compiler.reset()
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", count)
+    eager, (batch,) = build_family(family, steps=1)
+    compiled, _ = build_family(family, "compile=true", steps=1)
+    for slots in (16, 32, 64, 128, 256, 512):
+        spare = slots - batch["labels"].shape[1]
+        batch["boxes"] = F.pad(batch["boxes"], (0, 0, 0, spare))
+        batch["labels"] = F.pad(batch["labels"], (0, spare), value=NO_OBJECT)
+        assert relative_error(gradients_from(compiled, batch), gradients_from(eager, batch)) < 1e-5
+    assert has_convolutions == [True, False, False]
