@@ -9,9 +9,11 @@ from torchvision.models.detection.roi_heads import RoIHeads
 from torchvision.ops import MultiScaleRoIAlign
 
 from halfstep.models.boxes import decode_offsets
+from halfstep.models.faster_rcnn.deterministic_pooling import pool_deterministically
 from halfstep.models.faster_rcnn.proposals import BOX_LOSS_BETA
 
 _POOLED_SIDE = 7
+_SAMPLING_RATIO = 2
 _HIDDEN_WIDTH = 1024
 _OFFSET_WEIGHTS = (10.0, 5.0)
 
@@ -43,13 +45,22 @@ class RegionHead(RoIHeads):  # type: ignore[misc]
     ) -> tuple[Tensor, Tensor]:
         """(R, 1 + classes) logits and (R, 1 + classes, 4) offsets for all images' RoIs, in fp32."""
         # RoIAlign wants one dtype. Features go up to fp32, since boxes must not come down to half.
-        features = {str(place): level.float() for place, level in enumerate(levels)}
+        pooled = self._pool([level.float() for level in levels], rois, canvas)
+        logits, offsets = self.box_predictor(self.box_head(pooled))
+        return logits.float(), offsets.float().unflatten(1, (-1, 4))
+
+    def _pool(self, levels: list[Tensor], rois: list[Tensor], canvas: tuple[int, int]) -> Tensor:
+        if levels[0].is_cuda and torch.are_deterministic_algorithms_enabled():
+            return pool_deterministically(
+                levels, rois, canvas, _POOLED_SIDE, _SAMPLING_RATIO, self._canonical_size
+            )
+        features = {str(place): level for place, level in enumerate(levels)}
         # Made anew, since it remembers the scales of the first canvas that it sees.
         pool = MultiScaleRoIAlign(
-            list(features), _POOLED_SIDE, 2, canonical_scale=self._canonical_size
+            list(features), _POOLED_SIDE, _SAMPLING_RATIO, canonical_scale=self._canonical_size
         )
-        logits, offsets = self.box_predictor(self.box_head(pool(features, rois, [canvas])))
-        return logits.float(), offsets.float().unflatten(1, (-1, 4))
+        pooled: Tensor = pool(features, rois, [canvas])
+        return pooled
 
     def scored_boxes(
         self, levels: list[Tensor], proposals: list[Tensor], canvas: tuple[int, int]

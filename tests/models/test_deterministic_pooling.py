@@ -1,0 +1,45 @@
+import sys
+
+import pytest
+import torch
+from torchvision.ops import MultiScaleRoIAlign
+
+from halfstep.models.faster_rcnn.deterministic_pooling import pool_deterministically
+from tests.simulated_cuda import simulate
+from tests.small_models import build_family
+
+
+@pytest.mark.parametrize("canonical_size", [40, 4000], ids=["all levels", "unused levels"])
+def test_it_pools_and_back_propagates_as_torchvision_does(canonical_size, monkeypatch):
+    monkeypatch.setattr("halfstep.models.faster_rcnn.deterministic_pooling._ROIS_AT_ONCE", 7)
+    torch.manual_seed(0)
+    levels = [torch.randn(3, 5, 96 // s, 128 // s, requires_grad=True) for s in (8, 16, 32)]
+    # From less than a cell to more than the canvas, and partly outside of it on every side.
+    corners, sizes = torch.rand(60, 2) * 150 - 30, 2 ** (torch.rand(60, 2) * 8)
+    rois = list(torch.cat([corners, corners + sizes], dim=1).split([35, 0, 25]))
+    reference = MultiScaleRoIAlign(list("abc"), 7, 2, canonical_scale=canonical_size)
+
+    expected = reference(dict(zip("abc", levels, strict=True)), rois, [(96, 128)])
+    pooled = pool_deterministically(levels, rois, (96, 128), 7, 2, canonical_size)
+
+    assert torch.equal(pooled, expected)
+    upstream = torch.randn_like(pooled)
+    torch.testing.assert_close(
+        torch.autograd.grad(pooled, levels, upstream),
+        torch.autograd.grad(expected, levels, upstream),
+        rtol=1e-4,
+        atol=1e-4,
+    )
+
+
+def update_without_torchvisions_substitute():
+    module = sys.modules["torchvision.ops.roi_align"]
+    module.is_compile_supported = lambda _: True  # as on a real GPU
+    module._roi_align = None
+    updater, (batch,) = build_family("faster_rcnn", "precision=fp16", device="cuda", steps=1)
+    assert torch.are_deterministic_algorithms_enabled()
+    return updater.update(batch, 0).skipped_for
+
+
+def test_a_deterministic_run_on_cuda_compiles_nothing():
+    assert simulate(update_without_torchvisions_substitute) is None
