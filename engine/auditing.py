@@ -129,7 +129,7 @@ class Auditor:
                         total = torch.stack(list(model.losses(part).sums.values())).sum()
                     if not findings and not total.isfinite():
                         findings.append("the loss")
-                    (total * (setting.scale / batch_length(batch))).backward()
+                    precision.backward(total, setting.scale / batch_length(batch))
         result.first_bad = findings[0] if findings else None
         for name, layer in result.layers.items():
             # Not the bias, whose gradient before a norm layer is rounding noise.

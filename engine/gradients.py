@@ -68,8 +68,7 @@ class Gradients:
                     losses = losses_of(part)
                 with self.timings.measure("backward"):
                     # The true count is not known yet, and raw sums would overflow fp16.
-                    total = tally.add(losses)
-                    total.backward(torch.full_like(total, scale / self.batch_size))
+                    self.precision.backward(tally.add(losses), scale / self.batch_size)
 
         def accumulate_uphill(sam: Sam, parts: MicroBatches) -> None:
             with sam.perturbed() as ascent_norm:

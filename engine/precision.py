@@ -1,11 +1,12 @@
 """One setting decides both autocast and loss scaling."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
 from halfstep.engine.cpu_half import RoundedProducts, has_fast_kernels
 from halfstep.errors import InputError
@@ -15,10 +16,17 @@ _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _FIRST_BF16_CAPABILITY = (8, 0)
 
 
+def supports_bf16(device: torch.device) -> bool:
+    """Any CPU does, if only by emulation."""
+    return (
+        device.type != "cuda" or torch.cuda.get_device_capability(device) >= _FIRST_BF16_CAPABILITY
+    )
+
+
 def choose_precision(name: PrecisionName | Literal["auto"], device: torch.device) -> PrecisionName:
     if device.type != "cuda":
         return "fp32" if name == "auto" else name
-    has_bf16 = torch.cuda.get_device_capability(device) >= _FIRST_BF16_CAPABILITY
+    has_bf16 = supports_bf16(device)
     if name == "bf16" and not has_bf16:
         raise InputError(
             f"precision=bf16: {torch.cuda.get_device_name(device)} has no bf16. Use precision=fp16."
@@ -29,8 +37,10 @@ def choose_precision(name: PrecisionName | Literal["auto"], device: torch.device
 
 
 class Precision:
-    def __init__(self, name: PrecisionName, device: torch.device) -> None:
+    def __init__(self, name: PrecisionName, device: torch.device, tf32: bool = False) -> None:
+        """`tf32` lets a GPU round the inputs of fp32 convolutions to TF32."""
         self.name = name
+        self.tf32 = tf32
         self.device = device
         self.dtype = _DTYPES[name]
         self.is_half = name != "fp32"
@@ -41,13 +51,39 @@ class Precision:
     @contextmanager
     def autocast(self) -> Iterator[None]:
         """For one forward pass. Casts are not cached, so changed weights are always seen."""
-        if not self.is_half:
-            yield
-            return
-        with (
-            torch.autocast(self.device.type, self.dtype, cache_enabled=False),
-            RoundedProducts(self.dtype) if self.is_emulated else nullcontext(),
-        ):
+        with self._fp32_math():
+            if not self.is_half:
+                yield
+                return
+            with (
+                torch.autocast(self.device.type, self.dtype, cache_enabled=False),
+                RoundedProducts(self.dtype) if self.is_emulated else nullcontext(),
+            ):
+                yield
+
+    def backward(self, loss: Tensor, factor: float) -> None:
+        """Back-propagate `factor` times the loss."""
+        with self._fp32_math():
+            loss.backward(torch.full_like(loss, factor))
+
+    @contextmanager
+    def _fp32_math(self) -> Iterator[None]:
+        """Set the process's TF32 switches for one pass. PyTorch's default has convolutions on it.
+
+        Matrix products never use TF32, since similarities are among them.
+        """
+        cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+        with ExitStack() as restore:
+            if self.device.type == "cuda":
+                # Reading `allow_tf32` raises if the caller has set `fp32_precision`, and setting
+                # `fp32_precision` would make it raise for any library that reads it.
+                for switch, current, wanted in (
+                    (cudnn, cudnn.conv.fp32_precision, self.tf32),
+                    (matmul, matmul.fp32_precision, False),
+                ):
+                    if (current == "tf32") != wanted:
+                        switch.allow_tf32 = wanted
+                        restore.callback(setattr, switch, "allow_tf32", not wanted)
             yield
 
 

@@ -61,7 +61,9 @@ def build_updater(
     if not resumed:
         processes.copy_from_main(model.state_dict().values())
     device = choose_device(config.device)
-    precision = Precision(choose_precision(config.precision.name, device), device)
+    # TF32 is one switch for the whole backward pass, so it cannot spare the layers kept in fp32.
+    tf32 = config.precision.tf32 and not config.precision.keep_fp32
+    precision = Precision(choose_precision(config.precision.name, device), device, tf32)
     place(model, device)
     keep_in_fp32(model, config.precision.keep_fp32, device)
     batch_norm.set_momentum(model, chosen(config.model.norm_momentum))

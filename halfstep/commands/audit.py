@@ -16,6 +16,7 @@ from halfstep.data.loader import load
 from halfstep.engine.auditing import FP16_LARGEST, Auditor, Pass, Setting
 from halfstep.engine.checkpoint_file import Checkpoint
 from halfstep.engine.device import choose_device
+from halfstep.engine.precision import supports_bf16
 from halfstep.engine.run_folder import RunFolder
 from halfstep.engine.weight_sources import read_weights
 from halfstep.errors import InputError
@@ -41,10 +42,11 @@ def audit(request: TrainRequest) -> int:
     )
     kept = tuple(config.precision.keep_fp32)
     current = Setting("fp16", kept, scale)
-    log.info(
-        f"Passing {len(batches)} batches of {config.batch_size} images through fp32, fp16 and bf16."
-    )
-    fp16, bf16 = auditor.run(current), auditor.run(Setting("bf16", kept))
+    has_bf16 = supports_bf16(device)
+    precisions = "fp32, fp16 and bf16" if has_bf16 else "fp32 and fp16. This GPU has no bf16"
+    log.info(f"Passing {len(batches)} batches of {config.batch_size} images through {precisions}.")
+    fp16 = auditor.run(current)
+    bf16 = auditor.run(Setting("bf16", kept)) if has_bf16 else None
     log.info(
         f"{_describe_layers(auditor.exact, fp16, bf16)}\n\n{_verdict(auditor, current, fp16, bf16)}"
     )
@@ -88,7 +90,7 @@ def _checkpoint_of(source: str | None) -> Checkpoint | None:
     return checkpoint if checkpoint and "model" in checkpoint else None
 
 
-def _describe_layers(exact: Pass, fp16: Pass, bf16: Pass) -> str:
+def _describe_layers(exact: Pass, fp16: Pass, bf16: Pass | None) -> str:
     def agreement(value: float | None) -> str:
         return "" if value is None else f"{value:.3f}" if math.isfinite(value) else "non-finite"
 
@@ -106,7 +108,7 @@ def _describe_layers(exact: Pass, fp16: Pass, bf16: Pass) -> str:
                     f"{min(headroom, 1e6):,.0f}×" if headroom > 1 else "OVERFLOWS",
                     f"{half.underflow:.0%}",
                     agreement(half.agreement),
-                    agreement(bf16.layers.get(name, layer).agreement),
+                    agreement(bf16.layers.get(name, layer).agreement) if bf16 else "-",
                 ]
             )
     legend = (
@@ -119,7 +121,7 @@ def _describe_layers(exact: Pass, fp16: Pass, bf16: Pass) -> str:
     return f"{table(rows)}\n{legend}"
 
 
-def _verdict(auditor: Auditor, current: Setting, fp16: Pass, bf16: Pass) -> str:
+def _verdict(auditor: Auditor, current: Setting, fp16: Pass, bf16: Pass | None) -> str:
     """Each remedy is tried before it is recommended."""
     if auditor.exact.first_bad:
         return (
@@ -134,10 +136,11 @@ def _verdict(auditor: Auditor, current: Setting, fp16: Pass, bf16: Pass) -> str:
         starved = fp16.starved
         finding = f"In fp16, gradients underflow in {len(starved)} layers, from {starved[-1]} down."
     remedy = _fp16_remedy(auditor, current, fp16)
+    bf16_works = bf16 is not None and bf16.is_healthy
     if remedy is None:
-        remedy = Setting("bf16", current.keep_fp32) if bf16.is_healthy else Setting("fp32")
+        remedy = Setting("bf16", current.keep_fp32) if bf16_works else Setting("fp32")
     other = "\nprecision=bf16 also works, on hardware that has it." * (
-        remedy.precision == "fp16" and bf16.is_healthy
+        remedy.precision == "fp16" and bf16_works
     )
     return f"{finding}{other}\nRecommendation: {_as_arguments(remedy, current)}"
 

@@ -85,7 +85,7 @@ def explain_non_finite(
     ]
     batch = f"The last batch held {', '.join(names)}{', ...' * (len(indices) > len(names))}."
     if dataset is None:
-        return f"{batch}\nTry precision=bf16, precision.keep_fp32, or a lower optimizer.lr."
+        return f"{batch}\nTry precision.keep_fp32, another precision, or a lower optimizer.lr."
     if folder.checkpoints.files():
         keys = [argument("weights", folder.path)]
     else:

@@ -77,6 +77,8 @@ def _describe_precision(config: TrainConfig, updater: Updater) -> str:
         text += f", loss scale {updater.loss_scale.value:g}"
     if precision.is_half and config.precision.keep_fp32:
         text += f", with {', '.join(config.precision.keep_fp32)} in fp32"
+    if config.precision.tf32 and precision.device.type == "cuda":
+        text += ", TF32 convolutions" if precision.tf32 else ", TF32 off because of keep_fp32"
     if precision.is_emulated:
         text += f" (real {precision.name} rounding around this CPU's fp32 kernels)"
     return text

@@ -57,11 +57,14 @@ def kind_of(key: str) -> str:
 def read_saved_config(saved: Tree) -> TrainConfig:
     """Plain values against the schema: nothing in them is interpolated or imported."""
     try:
-        return validate(saved, TrainConfig)
+        config = validate(saved, TrainConfig)
     except InputError as error:
         raise InputError(
             f"The checkpoint's config is not one that halfstep wrote:\n{error}"
         ) from None
+    if "tf32" not in saved["precision"]:  # Runs saved without the key used TF32 on a GPU.
+        config.precision.tf32 = config.device != "cpu"
+    return config
 
 
 def apply_request(saved: Tree, request: TrainRequest) -> TrainConfig:

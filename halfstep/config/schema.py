@@ -45,6 +45,8 @@ class PrecisionSettings(Section):
     """Set by the group."""
     keep_fp32: Patterns = Field(default_factory=list)
     """[...]: parts, name patterns or layer ranges to run in fp32. `halfstep audit` finds them."""
+    tf32: bool = False
+    """Run a GPU's fp32 convolutions in TF32, which is faster and coarser. Not with keep_fp32."""
     loss_scale: LossScaleSettings = LossScaleSettings()
 
 

@@ -3,6 +3,7 @@ import shlex
 import pytest
 import torch
 
+from halfstep.engine.precision import supports_bf16
 from halfstep.models.classifier import Classifier
 from tests.small_models import FAMILIES
 from tests.support import TINY_RUN, summary_of, write_images
@@ -69,3 +70,16 @@ def test_a_pattern_to_keep_in_fp32_must_match(halfstep):
         "head in fp32"
         in halfstep.train("precision=fp16", "precision.keep_fp32=head", "epochs=1").out
     )
+
+
+def test_bf16_is_not_recommended_where_the_gpu_has_none(halfstep, monkeypatch):
+    plant(monkeypatch, "backbone.layer2.0.conv1", 1e5)
+    monkeypatch.setattr("halfstep.commands.audit._fp16_remedy", lambda *_: None)
+    keys = ("audit", *TINY_RUN, *CLASSIFIER)
+    assert recommendation(halfstep(*keys).out) == ["precision=bf16"]
+
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: (7, 5))
+    monkeypatch.setattr(
+        "halfstep.commands.audit.supports_bf16", lambda _: supports_bf16(torch.device("cuda"))
+    )
+    assert recommendation(halfstep(*keys).out) == ["precision=fp32"]

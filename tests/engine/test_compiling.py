@@ -64,7 +64,7 @@ def gradients_from(updater, batch):
     return gradients
 
 
-def test_a_layer_kept_in_fp32_has_the_same_gradients_compiled(messages):
+def test_a_layer_kept_in_fp32_has_the_same_gradients_compiled(messages, monkeypatch):
     def gradients(mode):
         model = Toy(norm=False)
         model.neck.register_forward_hook(lambda _, __, output: output.float() * 1e6)
@@ -74,6 +74,11 @@ def test_a_layer_kept_in_fp32_has_the_same_gradients_compiled(messages):
         return gradients_from(updater, toy_batch(8))
 
     torch.compiler.reset()
+    # The backward graph is traced before Inductor sees it, so the slow part is left out.
+    aot_eager = torch._dynamo.lookup_backend("aot_eager")
+    monkeypatch.setattr(
+        "torch._inductor.compile_fx.compile_fx", lambda graph, inputs, **_: aot_eager(graph, inputs)
+    )
     for compiled, eager in zip(gradients(True), gradients(False), strict=True):
         assert relative_error([compiled], [eager]) < 2e-3
     assert "Compiling failed" not in messages.text
