@@ -8,8 +8,7 @@ from itertools import pairwise
 import torch
 
 from halfstep.engine.contract import Batch
-from halfstep.engine.processes import ALONE, Processes
-from halfstep.errors import RunError
+from halfstep.engine.processes import ALONE, Processes, SharedError
 from halfstep.shares import boundary
 
 log = logging.getLogger(__name__)
@@ -27,9 +26,9 @@ class Accumulation:
     def split_further(self, samples_per_process: float) -> None:
         size = math.ceil(samples_per_process / self.steps)
         if size == 1:
-            raise RunError("Out of memory with one image at a time. Lower image_size.")
+            raise SharedError("Out of memory with one image at a time. Lower image_size.")
         if not self.auto:
-            raise RunError(
+            raise SharedError(
                 f"Out of memory with {size} images at a time. Use accumulation=auto, which keeps "
                 "the batch and splits it further."
             )

@@ -1,16 +1,38 @@
 """Running a model over validation batches."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from halfstep.engine.accumulation import cut
-from halfstep.engine.contract import Batch, Evaluator, Model
+from halfstep.engine.contract import Batch, Evaluation, Evaluator, Model
 from halfstep.engine.gradients import seed_draws
 from halfstep.engine.precision import Precision
 from halfstep.engine.processes import Processes
+
+
+def in_lockstep(
+    batches: Iterator[Batch],
+    total: int,
+    processes: Processes,
+    must_stop: Callable[[], bool] | None = None,
+) -> Iterator[tuple[int, Batch]]:
+    """This process's `batches`, of the `total` that are dealt out in turn, with their numbers.
+
+    The processes meet before each round, so that they notice a failed one within a batch.
+    `must_stop`, if given, is that meeting: it must give all processes the same answer.
+    """
+    for first in range(0, total, processes.count):
+        number = first + processes.rank
+        batch = next(batches) if number < total else None
+        if must_stop() if must_stop else processes.largest(0):
+            return
+        if batch is not None:
+            yield number, batch
 
 
 @torch.no_grad()
@@ -33,9 +55,31 @@ def gather_findings(
     return findings
 
 
-def pool_findings(own: dict[int, list[Any]], processes: Processes) -> list[Any]:
-    """Every process's, in the order in which one process would have made them."""
+def score_findings(
+    own: dict[int, list[Any]], evaluator: Evaluator, processes: Processes, device: torch.device
+) -> tuple[Evaluation, list[Any]]:
+    """The main process scores all findings, once. All get its result, and it alone the findings."""
+    findings = pool_findings(own, processes, device)
+    return processes.from_main(lambda: evaluator.result(findings)), findings
+
+
+def pool_findings(
+    own: dict[int, list[Any]], processes: Processes, device: torch.device
+) -> list[Any]:
+    """In the main process, every process's findings, as one process would have made them.
+
+    That is in the same order, and on `device` if they were made there. The others get none.
+    """
     if processes.count > 1:
-        shares = processes.gather(tree_map_only(torch.Tensor, torch.Tensor.cpu, own))
+        sent = tree_map_only(Tensor, lambda x: x if x.device.type == "cpu" else _Sent(x.cpu()), own)
+        shares = processes.gather_to_main(sent)
+        shares = tree_map_only(_Sent, lambda each: each.tensor.to(device), shares)
         own = {number: each for share in shares for number, each in share.items()}
     return [finding for number in sorted(own) for finding in own[number]]
+
+
+@dataclass
+class _Sent:
+    """A GPU's tensor, on its way between hosts."""
+
+    tensor: Tensor

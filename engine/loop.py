@@ -1,28 +1,31 @@
 """The training loop."""
 
+import logging
 import signal
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import Any
 
 from halfstep.engine.checkpoints import Checkpoints
 from halfstep.engine.contract import Batch, Evaluator
-from halfstep.engine.evaluation import gather_findings, pool_findings
+from halfstep.engine.evaluation import gather_findings, in_lockstep, score_findings
+from halfstep.engine.processes import SharedError
 from halfstep.engine.progress import Plan, Progress
 from halfstep.engine.reporter import Reporter
 from halfstep.engine.signals import StopRequest
 from halfstep.engine.timings import WAITING
 from halfstep.engine.update import Updater
-from halfstep.errors import InputError, RunError
+from halfstep.errors import first_line
+
+log = logging.getLogger(__name__)
 
 MOST_SKIPS_IN_A_ROW = 10
 
 BatchStream = Generator[Batch, None, None]
 
 
-class NonFiniteError(RunError):
+class NonFiniteError(SharedError):
     """Training cannot go on at this precision or learning rate."""
 
 
@@ -38,20 +41,26 @@ class Loop:
     checkpoints: Checkpoints
     reporter: Reporter
     stop: StopRequest
-    findings: list[Any] = field(default_factory=list)  # of the latest evaluation
+    findings: list[Any] = field(default_factory=list)  # of the latest evaluation, on rank 0
 
     def run(self) -> None:
         """Train until the plan's last step or a stop request, and save."""
         try:
             self._train()
-        except (InputError, RunError):
-            # These arise between commits, so the state is whole and worth keeping.
-            self.checkpoints.save_if_possible()
+        except Exception:
+            if self.updater.is_whole:
+                self._save_after_failure()
             raise
         finally:
             self.checkpoints.wait()
         with self.updater.timings.measure("saving"):
             self.checkpoints.save_or_fail()
+
+    def _save_after_failure(self) -> None:
+        try:
+            self.checkpoints.save_if_possible()
+        except Exception as error:  # such as a GPU that no longer answers; the first error matters
+            log.warning(f"The run could not be saved ({first_line(error)}).")
 
     def _train(self) -> None:
         plan, progress, measure = self.plan, self.progress, self.updater.timings.measure
@@ -88,14 +97,15 @@ class Loop:
         # Whole batches are dealt out, so that no sample is padded in or counted twice.
         numbers = range(processes.rank, self.validation_length, processes.count)
         with closing(self.validation_batches(numbers)) as batches:
-            numbered = takewhile(lambda _: not self.stop.signal, zip(numbers, batches, strict=True))
+            numbered = in_lockstep(batches, self.validation_length, processes, self._must_stop)
             parts = updater.accumulation.steps * processes.count
             own = gather_findings(
                 model, self.evaluator, numbered, updater.precision, updater.seed, parts
             )
         if not self._must_stop():
-            self.findings = pool_findings(own, processes)
-            evaluation = self.evaluator.result(self.findings)
+            evaluation, self.findings = score_findings(
+                own, self.evaluator, processes, updater.device
+            )
             self.reporter.evaluated(evaluation)
             self.progress.count_evaluation(evaluation)
 

@@ -38,6 +38,7 @@ class Pool:
 
     def __init__(self, processes: Processes, buffers: BufferSnapshot, device: torch.device) -> None:
         self._processes, self._buffers, self._device = processes, buffers, device
+        processes.connect(device)
         self._zero = torch.zeros((), device=device, dtype=torch.float32)
         self.names: list[str] = []
         self._carry_shape: tuple[int, ...] | None = None

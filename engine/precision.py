@@ -72,7 +72,8 @@ class Precision:
 
         Matrix products never use TF32, since similarities are among them.
         """
-        cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+        cudnn: Any = torch.backends.cudnn
+        matmul = torch.backends.cuda.matmul
         with ExitStack() as restore:
             if self.device.type == "cuda":
                 # Reading `allow_tf32` raises if the caller has set `fp32_precision`, and setting

@@ -1,12 +1,18 @@
-"""The processes of a data-parallel run. Alone, every operation here costs nothing."""
+"""The processes of a data-parallel run. Alone, every operation here costs nothing.
+
+The hosts talk over gloo, which raises as soon as a peer leaves. The GPUs talk over NCCL, which
+would wait for that peer where no signal handler can run. So no process enters an NCCL collective
+until all have confirmed over gloo that they are about to.
+"""
 
 import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import TypeVar
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,42 +21,77 @@ from torch.distributed.rendezvous import rendezvous
 
 from halfstep.engine.rendezvous import unused_part
 from halfstep.errors import InputError, RunError, first_line
+from halfstep.terminal import show_error
 
 T = TypeVar("T")
 
 _BUCKET_VALUES = 2**23
+_DEVICE_BACKENDS = {"cuda": "nccl"}
+_HOST_TIMEOUT = timedelta(minutes=30)  # A peer may be indexing a large dataset, or compiling.
+_DEVICE_TIMEOUT = timedelta(minutes=5)  # Every peer has already confirmed that it takes part.
+_FAILURE_KEY = "failure"
 
 
 class ProcessLostError(RunError):
-    """Unlike other errors, it may be seen by any one process."""
+    """An exchange with the other processes has failed."""
+
+
+class SharedError(RunError):
+    """Every process raises it at the same point, so only the main one shows it."""
+
+
+@dataclass
+class _Links:
+    store: dist.Store | None = None  # type: ignore[name-defined]
+    device_group: dist.ProcessGroup | None = None
 
 
 @dataclass(frozen=True)
 class Processes:
     rank: int = 0
     count: int = 1
+    _links: _Links = field(default_factory=_Links, compare=False, repr=False)
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
+    def connect(self, device: torch.device) -> None:
+        """Create the GPUs' communicator now, since its buffers may not fit at peak memory."""
+        backend = _DEVICE_BACKENDS.get(device.type)
+        is_needed = self.count > 1 and self._links.device_group is None
+        if is_needed and backend and dist.is_backend_available(backend):
+            with self._contact():
+                group: Any = dist.new_group(backend=backend, timeout=_DEVICE_TIMEOUT)
+            self._links.device_group = group
+            # NCCL picks its algorithm by the message's size, and sets each up at its first use.
+            self.add_up([torch.zeros(size, device=device) for size in (_BUCKET_VALUES, 1)])
+
     def add_up(self, tensors: Sequence[Tensor]) -> None:
         """Sum fp32 tensors over the processes, in place, a bucket at a time."""
-        pending = []
-        with _contact():
-            for bucket in _buckets(tensors) if self.count > 1 else ():
-                flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
-                pending.append((bucket, flat, dist.all_reduce(flat, async_op=True)))
-            for bucket, flat, work in pending:
+        if self.count == 1:
+            return
+        group, buckets = self._links.device_group, list(_buckets(tensors))
+        try:
+            flats = [torch.cat([tensor.reshape(-1) for tensor in bucket]) for bucket in buckets]
+        except torch.OutOfMemoryError:
+            raise ProcessLostError(
+                "Out of memory while exchanging gradients. Raise accumulation.steps."
+            ) from None
+        if group is not None:
+            self.largest(0)  # the confirmation; nothing that can fail in one process may follow it
+        with self._contact():
+            works = [dist.all_reduce(flat, group=group, async_op=True) for flat in flats]
+            for bucket, flat, work in zip(buckets, flats, works, strict=True):
                 work.wait()
                 pieces = flat.split([tensor.numel() for tensor in bucket])
                 for tensor, piece in zip(bucket, pieces, strict=True):
                     tensor.copy_(piece.view(tensor.shape))
 
     def copy_from_main(self, tensors: Iterable[Tensor]) -> None:
-        with _contact():
+        with self._contact():
             for tensor in tensors if self.count > 1 else ():
-                dist.broadcast(received := tensor.contiguous(), 0)
+                dist.broadcast(received := tensor.cpu().contiguous(), 0)
                 tensor.copy_(received)
 
     def largest(self, number: int) -> int:
@@ -58,7 +99,7 @@ class Processes:
         if self.count == 1:
             return number
         tensor = torch.tensor(number)
-        with _contact():
+        with self._contact():
             dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return int(tensor)
 
@@ -66,15 +107,23 @@ class Processes:
         """Every process's value, by rank."""
         values = [value] * self.count
         if self.count > 1:
-            with _contact():
+            with self._contact():
                 dist.all_gather_object(values, value)
+        return values
+
+    def gather_to_main(self, value: T) -> list[T]:
+        """Every process's value, by rank, in the main process; an empty list in the others."""
+        values = [value] * self.count if self.is_main else []
+        if self.count > 1:
+            with self._contact():
+                dist.gather_object(value, values if self.is_main else None)
         return values
 
     def from_main(self, action: Callable[[], T]) -> T:
         """Only the main process acts; all get its result, or its InputError."""
         outcome = [_outcome(action) if self.is_main else InputError()]  # which is replaced
         if self.count > 1:
-            with _contact():
+            with self._contact():
                 dist.broadcast_object_list(outcome)
         return self._unless_failed(outcome[0], outcome)
 
@@ -93,6 +142,41 @@ class Processes:
         assert not isinstance(result, InputError)
         return result
 
+    @contextmanager
+    def _contact(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            cause = re.sub(r"\[\S+:\d+\] ", "", first_line(error))  # less gloo's source lines
+            raise ProcessLostError(
+                self._reported_failure()
+                or f"Another process of this run has died, or cannot be reached ({cause[:160]}). "
+                "Its own output says why. Start the run again with resume=."
+            ) from None
+
+    def _reported_failure(self) -> str | None:
+        """Only the main process asks, since it keeps the run's record and may host the store."""
+        store = self._links.store
+        with suppress(RuntimeError):
+            if self.is_main and store is not None and store.check([_FAILURE_KEY]):
+                return str(store.get(_FAILURE_KEY).decode())
+        return None
+
+    def _report_failure(self, error: Exception) -> None:
+        """Print the error before the teardown, which may block, and leave it for the main one."""
+        if isinstance(error, InputError | RunError):
+            message = str(error)
+            if error.is_shown and (self.is_main or not isinstance(error, SharedError)):
+                show_error(message)
+            error.is_shown = False
+        else:
+            message = f"{type(error).__name__}: {first_line(error)}"
+            show_error(f"Process {self.rank} failed: {message}")  # Its traceback follows.
+        if not self.is_main and self._links.store is not None:
+            report = f"Process {self.rank} failed: {message}".encode(errors="backslashreplace")
+            with suppress(RuntimeError):  # The store may have gone with the main process.
+                self._links.store.compare_set(_FAILURE_KEY, "", report)  # The first one stays.
+
 
 ALONE = Processes()
 
@@ -108,24 +192,31 @@ def joined() -> Iterator[Processes]:
         yield ALONE
         return
     has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
-    with _contact():
+    with ALONE._contact():
         store, rank, count = next(rendezvous("env://"))
+        store = unused_part(store, rank, count)
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if has_nccl else "gloo",
-            store=unused_part(store, rank, count),
+            store=store,
             rank=rank,
             world_size=count,
+            timeout=_HOST_TIMEOUT,
         )
-    processes = Processes(rank, count)
+    links = _Links(store)
+    processes = Processes(rank, count, links)
     if not processes.is_main:
         logging.getLogger("halfstep").setLevel(logging.ERROR)
     try:
         yield processes
-    except RunError as error:
-        error.is_shown = processes.is_main or isinstance(error, ProcessLostError)
+    except BaseException as error:
+        if isinstance(error, Exception):
+            processes._report_failure(error)
+        if links.device_group is not None:  # An orderly shutdown would wait for the other GPUs.
+            dist.distributed_c10d._abort_process_group(links.device_group)
         raise
     finally:
-        dist.destroy_process_group()
+        links.store = links.device_group = None
+        dist.destroy_process_group()  # This closes the gloo connections, which wakes the others.
 
 
 def _outcome(action: Callable[[], T]) -> T | InputError:
@@ -144,19 +235,3 @@ def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         if values >= _BUCKET_VALUES or place == len(tensors):
             yield bucket
             bucket, values = [], 0
-
-
-@contextmanager
-def _contact() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise ProcessLostError(
-            "Out of memory while exchanging gradients. Raise accumulation.steps."
-        ) from None
-    except RuntimeError as error:
-        cause = re.sub(r"\[\S+:\d+\] ", "", first_line(error))  # less gloo's source lines
-        raise ProcessLostError(
-            f"Another process of this run has died, or cannot be reached ({cause[:160]}). "
-            "Its own output says why. Start the run again with resume=."
-        ) from None

@@ -51,6 +51,7 @@ class Updater:
 
     def __post_init__(self) -> None:
         self.device = self.precision.device
+        self.is_whole = True  # False while the state is half changed, and must not be saved
         accept_single_values(self.model)
         self._buffers = BufferSnapshot(self.model)
         self._gradients = Gradients(
@@ -71,6 +72,7 @@ class Updater:
         With several processes, `batch` is this one's share of that many `samples`.
         """
         samples = samples or batch_length(batch)
+        self.is_whole = False
         if self.freezer.apply(step):
             self.optimizer.allocate(self.freezer.trainable)
         self._buffers.take()
@@ -126,6 +128,7 @@ class Updater:
         return self._attempt(losses_of, batch, samples, step, scale)
 
     def _commit(self, attempt: Attempt, step: int, scale: float) -> None:
+        self.is_whole = False
         factor = attempt.unscale
         if self.clip_norm is not None and attempt.gradient_norm > self.clip_norm:
             factor *= self.clip_norm / attempt.gradient_norm
@@ -139,11 +142,14 @@ class Updater:
             self.ema.update(step)
         if self.loss_scale:
             self.loss_scale.commit(scale)
+        self.is_whole = True
 
     def _roll_back(self) -> None:
         """Weights change last, so only buffers and gradients need undoing."""
+        self.is_whole = False
         self._buffers.restore()
         self._clear_gradients()
+        self.is_whole = True
 
     def _culprit(self, own_findings: list[str], failed: Attempt) -> str:
         """A forward pass's fault comes first, since it spoils the gradients in every process."""

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import replace
 from typing import TypeVar
 
@@ -24,7 +25,7 @@ from halfstep.data.image_batches import StoredImages, stored_side
 from halfstep.data.image_sets import ImageSplit
 from halfstep.data.loader import load
 from halfstep.engine.contract import Evaluator
-from halfstep.engine.evaluation import gather_findings, pool_findings
+from halfstep.engine.evaluation import gather_findings, in_lockstep, score_findings
 from halfstep.engine.processes import is_launched, joined
 from halfstep.engine.reporter import describe_evaluation
 from halfstep.engine.run_files import make_report_folder
@@ -54,14 +55,12 @@ def evaluate(config: EvalConfig, request: ModelRequest) -> int:
         log.info(f"Scoring {trained.weights.origin} on {images:,} images, in {precision.name}.")
         numbers = range(processes.rank, len(batches), processes.count)
         stream = load(batches, numbers, workers=config.workers, device=precision.device)
-        own = gather_findings(
-            trained.model,
-            evaluator,
-            zip(numbers, stream, strict=True),
-            precision,
-            trained.config.seed,
-        )
-        evaluation = evaluator.result(pool_findings(own, processes))
+        with closing(stream):
+            numbered = in_lockstep(stream, len(batches), processes)
+            own = gather_findings(
+                trained.model, evaluator, numbered, precision, trained.config.seed
+            )
+        evaluation, _ = score_findings(own, evaluator, processes, precision.device)
     log.info(describe_evaluation(evaluation))
     summary = {
         "status": "finished",
