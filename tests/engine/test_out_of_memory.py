@@ -6,7 +6,8 @@ import torch
 from torch._inductor.exc import InductorError
 
 from halfstep.engine.device import is_out_of_memory
-from tests.small_models import Toy, make_updater, toy_batch
+from tests.simulated_cuda import OUT_OF_MEMORY_ERRORS, memory, simulate
+from tests.small_models import Toy, build_family, make_updater, toy_batch
 
 ERRORS = [
     RuntimeError("FIND was unable to find an engine to execute this computation"),
@@ -91,3 +92,28 @@ def test_running_out_while_compiling_leaves_compiling_on(monkeypatch, messages):
     make_updater(Toy(), auto=True, compile=True).update(toy_batch(8), 0)
     assert batch_sizes == [8, 4]
     assert "Compiling failed" not in messages.text
+
+
+def splits_under_a_cap(errors):
+    """For each kind of error, where `auto` settles if half the batch fits with little to spare."""
+    keys = ("precision=fp16", "batch_size=8", "accumulation=auto")
+    updater, (batch,) = build_family("yolov3_tiny", *keys, device="cuda", steps=1)
+    peaks = {}
+    for steps in (1, 2):
+        updater.accumulation.steps = steps
+        memory.reset_peak()
+        updater.update(batch, 0)
+        peaks[steps] = memory.peak
+    splits = []
+    for error in errors:
+        updater.accumulation.steps, releases = 1, memory.cache_releases
+        with memory.capped(peaks[2] + (peaks[1] - peaks[2]) // 4, error):
+            assert updater.update(batch, 1).skipped_for is None
+        assert memory.cache_releases > releases
+        splits.append(updater.accumulation.steps)
+    return splits
+
+
+def test_auto_settles_at_two_where_half_the_batch_fits_on_the_gpu():
+    errors = ["allocator", "allocator", *OUT_OF_MEMORY_ERRORS]
+    assert simulate(splits_under_a_cap, errors) == [2] * len(errors)
