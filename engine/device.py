@@ -32,12 +32,37 @@ def choose_device(name: str) -> torch.device:
     if device.type == "cpu":
         return device
     count = torch.cuda.device_count()
-    if is_launched():  # Each process takes the GPU of its own number.
+    if is_launched() and device.index is None:  # Each process takes the GPU of its own number.
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     if (device.index or 0) >= count:
         way_out = f"cuda:0 to cuda:{count - 1}" if count else "device=cpu, or check the driver"
         raise InputError(f"device={name}: PyTorch finds {count} CUDA devices here. Use {way_out}.")
     return torch.device("cuda", device.index or 0)
+
+
+def own_device_name(name: str) -> str:
+    """Processes that share the key `device=cuda:N` take the GPUs from N up."""
+    if is_launched() and name.startswith("cuda:"):
+        return f"cuda:{torch.device(name).index + int(os.environ.get('LOCAL_RANK', 0))}"
+    return name
+
+
+def check_enough_gpus(name: str, processes: int) -> None:
+    """Before that many processes are started with `device=name`."""
+    count = torch.cuda.device_count()
+    first = torch.device(name).index if name.startswith("cuda:") else 0
+    if name != "cpu" and 0 < count < first + processes:
+        raise InputError(
+            f"devices={processes}: needs cuda:{first} to cuda:{first + processes - 1}, and PyTorch "
+            f"finds {count} GPUs here. Ask for fewer{', or for device=cuda' if first else ''}."
+        )
+
+
+def usable_cores() -> int:
+    """Those that this process may run on, which Slurm or taskset can make few of the machine's."""
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def describe_device(device: torch.device) -> str:

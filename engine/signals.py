@@ -1,10 +1,13 @@
 """Turning SIGINT and SIGTERM into a request that the loop honours between updates."""
 
 import os
+import platform
 import signal
 import threading
 from types import FrameType
 from typing import Any, Self
+
+from halfstep.errors import InputError
 
 _SHOW_CURSOR = b"\x1b[?25h\n"
 
@@ -33,3 +36,12 @@ class StopRequest:
                 os._exit(128 + number)
             self._interrupted = True
         self.signal = self.signal or signal.Signals(number)
+
+
+def refuse_on_windows(feature: str, way_out: str) -> None:
+    """For a feature that starts child processes, and must be able to ask them to stop."""
+    if platform.system() == "Windows":
+        raise InputError(
+            f"{feature} cannot run on Windows, which has no signal to make a process save and "
+            f"stop. {way_out}, or use WSL 2."
+        )

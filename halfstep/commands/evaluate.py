@@ -25,6 +25,7 @@ from halfstep.data.image_batches import StoredImages, stored_side
 from halfstep.data.image_sets import ImageSplit
 from halfstep.data.loader import load
 from halfstep.engine.contract import Evaluator
+from halfstep.engine.device import own_device_name
 from halfstep.engine.evaluation import gather_findings, in_lockstep, score_findings
 from halfstep.engine.processes import is_launched, joined
 from halfstep.engine.reporter import describe_evaluation
@@ -47,6 +48,7 @@ def evaluate(config: EvalConfig, request: ModelRequest) -> int:
     if config.devices > 1 and not is_launched():
         arguments = [f"{key}={text}" for key, text in request.typed.items()]
         return launch(["eval", *arguments], config.devices, config.device)
+    config.device = own_device_name(config.device)
     with joined() as processes:
         trained = processes.together(lambda: load_trained(config, request))
         batches, evaluator, images = processes.together(lambda: _prepare(trained, config, request))

@@ -8,20 +8,22 @@ from collections.abc import Sequence
 import torch
 
 from halfstep.children import POLL_SECONDS, exit_status, start_child
-from halfstep.engine.signals import StopRequest
-from halfstep.errors import InputError, RunError
+from halfstep.engine.device import check_enough_gpus
+from halfstep.engine.signals import StopRequest, refuse_on_windows
+from halfstep.errors import RunError
 
 _LOOPBACK = "127.0.0.1"
 _SECONDS_TO_FOLLOW = 60  # for the others to save and leave, once one has failed
 
 
+def check_launch(devices: int, device: str) -> None:
+    refuse_on_windows(f"devices={devices}", "Use devices=1")
+    check_enough_gpus(device, devices)
+
+
 def launch(arguments: Sequence[str], devices: int, device: str) -> int:
     """Returns the main process's exit status, unless another's is the cause."""
-    gpus = torch.cuda.device_count()
-    if device != "cpu" and 0 < gpus < devices:
-        raise InputError(
-            f"devices={devices}: PyTorch finds {gpus} GPUs here. Ask for at most that."
-        )
+    check_launch(devices, device)
     with socket.socket() as finder:
         finder.bind((_LOOPBACK, 0))
         port = finder.getsockname()[1]

@@ -12,7 +12,7 @@ from halfstep.children import POLL_SECONDS, exit_status, start_child
 from halfstep.commands.compare import write_comparison
 from halfstep.config.sweeps import Job, Sweep, run_with_hydra
 from halfstep.engine.run_files import make_output_folder, read_summary
-from halfstep.engine.signals import StopRequest
+from halfstep.engine.signals import StopRequest, refuse_on_windows
 from halfstep.errors import InputError, RunError
 from halfstep.terminal import argument
 
@@ -29,6 +29,7 @@ class _Running:
 
 
 def sweep(plan: Sweep) -> int:
+    refuse_on_windows("A sweep (-m)", "Run its jobs one by one")
     if plan.run_dir and (Path(plan.run_dir).expanduser() / "config.yaml").exists():
         raise InputError(
             f"run_dir={plan.run_dir}: holds one run. A sweep needs a folder for its jobs."

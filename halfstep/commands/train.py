@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 from halfstep.commands.assembly import build_plan, build_updater
 from halfstep.commands.families import prepare_workload
-from halfstep.commands.launch import launch
+from halfstep.commands.launch import check_launch, launch
 from halfstep.commands.opening_words import describe_start
 from halfstep.commands.run import Ending, Run
 from halfstep.commands.starting import Start, check_same_data, claim_folder, find_start
@@ -17,7 +17,7 @@ from halfstep.config.request import TrainRequest
 from halfstep.config.schema import TrainConfig
 from halfstep.config.section import chosen
 from halfstep.engine.checkpoint_file import Checkpoint
-from halfstep.engine.device import choose_device, set_up
+from halfstep.engine.device import choose_device, own_device_name, set_up, usable_cores
 from halfstep.engine.precision import choose_precision
 from halfstep.engine.processes import Processes, is_launched, joined
 from halfstep.engine.progress import Plan, Progress
@@ -53,8 +53,8 @@ def carry_out(request: TrainRequest, prepare: Prepare) -> Ending:
 
 
 def set_up_hardware(config: TrainConfig) -> None:
-    device = choose_device(config.device)
-    config.device = "cuda" if device.type == "cuda" and is_launched() else str(device)
+    device = choose_device(own_device_name(config.device))
+    config.device = str(device)  # The main process's is saved, and is the first of the GPUs.
     config.precision.name = choose_precision(config.precision.name, device)
     set_up(device, deterministic=config.deterministic)
 
@@ -62,6 +62,7 @@ def set_up_hardware(config: TrainConfig) -> None:
 def _hand_over(request: TrainRequest, start: Start) -> Ending:
     """To one process a device, which start again from what was typed."""
     config = start.config
+    check_launch(config.devices, config.device)  # before a folder is made
     folder = (
         start.folder.path if start.folder else make_output_folder(config.run_dir, config.model.name)
     )
@@ -132,7 +133,7 @@ def _choose_speed_settings(config: TrainConfig, workload: Workload, plan: Plan) 
     is_on_gpu = config.device != "cpu"
     if config.workers is None:
         # On a CPU, workers would only take cores from the model.
-        cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", config.devices))
+        cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", config.devices))
         config.workers = (
             min(_MOST_WORKERS, max(0, cores - 1)) if is_on_gpu and workload.needs_workers else 0
         )
