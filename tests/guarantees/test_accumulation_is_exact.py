@@ -8,7 +8,8 @@ from halfstep.data.batches import NO_OBJECT
 from tests.small_models import DETECTORS
 from tests.support import relative_error
 
-PLAIN_SGD = ("optimizer=sgd", "optimizer.clip_norm=null")
+# On a GPU the default precision is bf16, whose rounding is far coarser than these comparisons.
+PLAIN_SGD = ("optimizer=sgd", "optimizer.clip_norm=null", "precision=fp32")
 
 
 def gradient(build, *keys, edit=lambda batch: batch):
