@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests import small_models
+from tests import simulated_cuda, small_models
 from tests.support import NARROW_CLI, REPOSITORY, TINY_RUN, Command, start_training, wait_for_steps
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
@@ -23,6 +23,14 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the guarantees are tested")
+    parser.addoption("--simulate", action="store_true", help="make cuda the simulated device")
+
+
+def pytest_configure(config):
+    if config.getoption("--simulate"):
+        if reason := simulated_cuda.why_unsupported():
+            raise pytest.UsageError(reason)
+        simulated_cuda.install()
 
 
 @pytest.fixture(scope="session")

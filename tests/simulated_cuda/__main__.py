@@ -19,7 +19,5 @@ if __name__ == "__main__":
             del sys.argv[0]
             runpy.run_path(sys.argv[0], run_name="__main__")
     finally:
-        print(
-            f"\nThe simulated device held at most {memory.peak / 2**20:,.1f} MiB.", file=sys.stderr
-        )
-        print(counts.describe(), file=sys.stderr)
+        peak = f"The simulated device held at most {memory.peak / 2**20:,.1f} MiB."
+        print("", peak, counts.describe(), sep="\n", file=sys.stderr)

@@ -51,15 +51,13 @@ class Counts:
         self.syncs[_calling_line()] += 1
 
     def describe(self):
-        lines = [
-            f"It ran {self.operations.total():,} operations, with {self.syncs.total():,} host syncs."
-        ]
+        lines = [f"Operations: {self.operations.total():,}. Host syncs: {self.syncs.total():,}."]
         if self.updates:
             operations = median_low(update.operations for update in self.updates)
             syncs = [update.syncs.total() for update in self.updates]
             lines.append(
-                f"Per update, over {len(syncs)}: median operations {operations:,}; median host syncs "
-                f"{median_low(syncs)}, from {min(syncs)} to {max(syncs)}."
+                f"Per update, as the median of {len(syncs)}: operations {operations:,}, "
+                f"host syncs {median_low(syncs)} (from {min(syncs)} to {max(syncs)})."
             )
         for counter in (self.uploads, self.convolutions):
             lines += [f"{count:>8,} × {kind}" for kind, count in counter.most_common()]
