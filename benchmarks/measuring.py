@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from halfstep.engine.device import choose_device, describe_device
+from halfstep.files import write_text
 from halfstep.terminal import table
 
 REPOSITORY = Path(__file__).resolve().parents[1]
@@ -29,12 +30,27 @@ class Bench(NamedTuple):
     quick: bool = False  # tiny sizes, to show only that the code runs
     bccd: Path | None = None
     peers_python: Path | None = None
+    is_simulated: bool = False  # whether `cuda` is the tests' simulated device
+    deadline: float | None = None  # by time.monotonic, for the processes that it starts
 
     def pick(self, full: Any, quick: Any) -> Any:
         return quick if self.quick else full
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    def seconds_left(self) -> float | None:
+        return None if self.deadline is None else max(0, self.deadline - time.monotonic())
+
+    def run_on_device(
+        self,
+        arguments: Sequence[object],
+        python: Path | None = None,
+        environment: Mapping[str, str] | None = None,
+    ) -> "Finished":
+        """`run_module`, on this bench's device and within its deadline."""
+        simulation = ["tests.simulated_cuda", "-m"] if self.is_simulated else []
+        return run_module([*simulation, *arguments], python, environment, limit=self.seconds_left())
 
 
 @dataclass(frozen=True)
@@ -109,29 +125,31 @@ def run_module(
     python: Path | None = None,
     environment: Mapping[str, str] | None = None,
     status: int = 0,
+    limit: float | None = None,
 ) -> Finished:
-    """`python -m`, in a process of its own."""
+    """`python -m`, in a process of its own. Raises TimeoutError after `limit` seconds."""
     command = [str(python or sys.executable), "-m", *map(str, arguments)]
-    with tempfile.NamedTemporaryFile("r") as peak:
+    with tempfile.TemporaryDirectory() as folder:
+        # Files rather than pipes, which a killed process's workers could hold open.
+        figures, out, err = (Path(folder, name) for name in ("figures", "out", "err"))
         # Started from a small process, since a child's peak starts at its parent's size.
-        launcher = [
-            sys.executable,
-            "-S",
-            str(REPOSITORY / "benchmarks" / "peak_memory.py"),
-            peak.name,
-        ]
-        done = subprocess.run(
-            [*launcher, *command],
-            cwd=REPOSITORY,
-            env={**os.environ, **(environment or {})},
-            capture_output=True,
-            text=True,
-        )
-        if done.returncode != status:
-            raise RuntimeError(
-                f"{' '.join(command)} failed:\n{(done.stdout + done.stderr)[-3000:]}"
+        launcher = [sys.executable, "-S", str(REPOSITORY / "benchmarks" / "peak_memory.py")]
+        with out.open("wb") as stdout, err.open("wb") as stderr:
+            done = subprocess.run(
+                [*launcher, str(figures), json.dumps(limit), *command],
+                cwd=REPOSITORY,
+                env={**os.environ, "PYTHONUNBUFFERED": "1", **(environment or {})},
+                stdout=stdout,
+                stderr=stderr,
             )
-        return Finished(done.stdout, *json.load(peak))
+        output, errors = (file.read_text(errors="replace") for file in (out, err))
+        seconds, peak_gib, ran_out_of_time = json.loads(figures.read_text())
+    last_output = (output + errors)[-3000:]
+    if ran_out_of_time:
+        raise TimeoutError(f"{' '.join(command)} ran out of time:\n{last_output}")
+    if done.returncode != status:
+        raise RuntimeError(f"{' '.join(command)} failed:\n{last_output}")
+    return Finished(output, seconds, peak_gib)
 
 
 def describe_machine(device: str) -> str:
@@ -149,8 +167,6 @@ def write_report(rows: Sequence[Row], file: Path, **facts: object) -> str:
     """As JSON. Returns the table."""
     entries = [asdict(row) | {"ratio": median(row.ratios), "is_met": row.is_met} for row in rows]
     file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(
-        json.dumps({**facts, "rows": entries}, indent=2, ensure_ascii=False), encoding="utf-8"
-    )
+    write_text(file, json.dumps({**facts, "rows": entries}, indent=2, ensure_ascii=False))
     header = ["", "unit", "ours", "other", "ratio", "spread", "peak GiB", "target", ""]
     return table([header, *(row.cells() for row in rows)], left_aligned=2)

@@ -39,9 +39,8 @@ def our_pace(bench: Bench, keys: Sequence[str], steps: int) -> Pace:
         "log_every_steps=1",
         f"stop_after={steps}",
     )
-    done = run_module(
-        ["halfstep", "train", *keys, *length, "plots=false", "checkpoint.keep=0", f"run_dir={run}"]
-    )
+    files = ("plots=false", "checkpoint.keep=0", f"run_dir={run}")
+    done = bench.run_on_device(["halfstep", "train", *keys, *length, *files])
     paces = [row["images_per_second"] for row in read_rows(run)][
         max(1, int(WARM_UP_SHARE * steps)) :
     ]
@@ -59,7 +58,9 @@ def our_pace(bench: Bench, keys: Sequence[str], steps: int) -> Pace:
 
 
 def peer_pace(bench: Bench, loop: str, keys: Sequence[str], steps: int) -> Pace:
-    done = run_module(["benchmarks.loops", loop, steps, *keys], bench.peers_python, _OFFLINE)
+    done = bench.run_on_device(
+        ["benchmarks.loops", loop, steps, *keys], bench.peers_python, _OFFLINE
+    )
     batch_size = int(dict(key.split("=", 1) for key in keys)["batch_size"])
     return Pace(batch_size / done.answer, done.peak_gib)
 
