@@ -6,7 +6,7 @@ VIEW := $(VENV)/view
 PEERS := $(VENV)/peers
 SITE := import site; print(site.getsitepackages()[0])
 
-.PHONY: help setup train test lint bench soak gpu-check gpu-recipes
+.PHONY: help setup train test test-on lint bench soak gpu-check gpu-recipes
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' Makefile
@@ -23,6 +23,15 @@ train: setup ## Train YOLOv3 in fp16 on the built-in, generated data
 
 test: setup ## Run the tests
 	$(BIN)/python -m pytest -n auto $(ARGS)
+
+# Each pair of versions gets an environment of its own. pip picks the torchvision that fits.
+OTHER = $(VENV)/python-$(shell $(PYTHON) -c 'import platform; print(platform.python_version())')-torch-$(TORCH)
+
+test-on: ## Run the tests on other versions: make test-on PYTHON=python3.12 TORCH=2.11
+	$(if $(TORCH),,$(error Name the versions: make test-on PYTHON=python3.12 TORCH=2.11))
+	test -x $(OTHER)/bin/pip || $(PYTHON) -m venv $(OTHER)
+	$(OTHER)/bin/pip install --quiet 'torch==$(TORCH).*' --editable '.[dev]'
+	$(OTHER)/bin/python -m pytest -n auto $(ARGS)
 
 # mypy and import-linter need the package in its installed shape, so it is linked together.
 lint: setup ## Run ruff, mypy and import-linter
@@ -52,7 +61,7 @@ soak: setup ## Kill a run 50 times, and check that it ends at the unbroken run's
 # Without a .venv these use $(PYTHON) as it is, so that they install nothing.
 AT_HAND := $(if $(wildcard $(VENV)/installed),$(BIN)/python,$(PYTHON))
 
-gpu-check: ## Run the guarantees and a short benchmark on a GPU, and write one report
+gpu-check: ## Run the guarantees and a short benchmark on a GPU; ARGS=--simulate needs none
 	$(AT_HAND) -m benchmarks.gpu_check $(ARGS)
 
 gpu-recipes: ## Train MoCo's CIFAR-10 recipe to its end on a GPU; repeat it to resume
