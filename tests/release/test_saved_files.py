@@ -1,0 +1,81 @@
+"""Runs, sweeps and exports that the release wrote open, score and finish as they did then."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.release import scenarios, user_code
+from tests.release.scenarios import LAST_STEP, STOP_STEP, command
+from tests.support import assert_identical, checkpoint_of, rows_of, summary_of
+
+pytestmark = pytest.mark.usefixtures("workspace")
+
+
+def assert_same_finish(run, expected):
+    summary = summary_of(run)
+    assert (summary["status"], summary["resumed_at"]) == ("finished", [STOP_STEP])
+    ours, theirs = checkpoint_of(run), checkpoint_of(expected)
+    for part in ("step", "model", "ema"):
+        assert_identical(ours.get(part), theirs.get(part))
+    # The rows hold the validation loss, which would show another held-out split.
+    for row, released_row in zip(rows_of(run), rows_of(expected), strict=True):
+        assert {name: row.get(name) for name in released_row} == pytest.approx(released_row)
+
+
+def assert_same_scores(scores, expected):
+    assert expected["metrics"]
+    metrics = {name: scores["metrics"].get(name) for name in expected["metrics"]}
+    assert metrics == pytest.approx(expected["metrics"])
+    assert scores["predictions"] == [pytest.approx(each) for each in expected["predictions"]]
+
+
+@pytest.mark.parametrize("name", scenarios.RUNS)
+def test_a_stopped_run_finishes_at_the_same_weights(release, name):
+    shutil.copytree(release.folder / "stopped" / name, "run")
+    assert summary_of("run")["status"] == "stopped"
+    scenarios.finish(name, "run")
+    assert summary_of("run")["step"] == LAST_STEP
+    assert_same_finish("run", release.folder / "finished" / name)
+
+
+def test_a_stopped_run_of_fit_finishes_at_the_same_weights(release):
+    shutil.copytree(release.folder / "stopped/fit", "run")
+    assert user_code.fit("resume=run").status == "finished"
+    assert_same_finish("run", release.folder / "finished/fit")
+
+
+@pytest.mark.parametrize("name", ["darknet", "own_model", "held_out_classes"])
+def test_repeating_a_command_with_resume_auto_continues_its_run(release, name):
+    shutil.copytree(release.folder / "stopped" / name, "run")
+    command("train", *scenarios.RUNS[name], *scenarios.SHORT, "resume=auto", "run_dir=run")
+    assert_same_finish("run", release.folder / "finished" / name)
+
+
+def test_repeating_a_sweep_resumes_its_jobs(release):
+    def jobs():
+        return sorted(file.parent for file in Path("sweep").rglob("summary.json"))
+
+    shutil.copytree(release.folder / "stopped/sweep", "sweep")
+    finished, stopped = jobs()
+    assert [summary_of(job)["status"] for job in jobs()] == ["finished", "stopped"]
+    saved_at = (finished / "checkpoints/last.pt").stat().st_mtime_ns
+
+    command(*scenarios.SWEEP, "run_dir=sweep")
+
+    assert jobs() == [finished, stopped]
+    assert (finished / "checkpoints/last.pt").stat().st_mtime_ns == saved_at
+    assert_same_finish(stopped, release.folder / "finished" / stopped)
+
+
+@pytest.mark.parametrize("name", scenarios.SCORED_RUNS)
+def test_a_run_scores_and_predicts_the_same(release, name):
+    assert release.scores[name]["predictions"] or name == "moco"
+    scores = scenarios.score(name, release.folder / "stopped" / name)
+    assert_same_scores(scores, release.scores[name])
+
+
+@pytest.mark.parametrize("name", scenarios.EXPORTED_RUNS)
+def test_an_export_scores_and_predicts_the_same(release, name):
+    scores = scenarios.score(name, f"inputs/{name}.safetensors")
+    assert_same_scores(scores, release.export_scores[name])
