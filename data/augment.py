@@ -12,7 +12,7 @@ from halfstep.data.colour import draw_colour_map
 from halfstep.data.dataset import Split
 from halfstep.data.fitted_images import FittedImages
 
-_LEAST_VISIBLE_SHARE = 0.25  # A box with less of its area left is too little to recognise.
+_MIN_VISIBLE_FRACTION = 0.25  # A box with less of its area left is dropped.
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,11 @@ class Augmenter:
     settings: Augmentation
 
     def sample(self, index: int, rng: np.random.Generator, canvas: Canvas) -> Sample:
-        """Image `index` on the canvas, alone or in a mosaic. All chance comes from `rng`."""
+        """Draw an image on the canvas, alone or in a mosaic. All randomness is from `rng`."""
         settings = self.settings
         pixels = canvas.blank()
         extent = np.array(pixels.shape[1::-1])
-        # A piece: its image, the window it shows in, and which point of it is pinned where.
+        # Each piece is an image, its window on the canvas, and the point of it placed at `pin`.
         if rng.random() < settings.mosaic:
             pin = np.round(extent * rng.uniform(0.3, 0.7, 2)).astype(np.int64)
             members = rng.permutation([index, *rng.integers(len(self.split), size=3)])
@@ -70,7 +70,7 @@ class Augmenter:
             clipped = (whole + np.tile(origin, 2)).clip(window[[0, 1, 0, 1]], window[[2, 3, 2, 3]])
             boxes.append(clipped.astype(np.float32))
             labels.append(self.split.targets(member).labels)
-            visible.append(_area(clipped) > _LEAST_VISIBLE_SHARE * _area(whole))
+            visible.append(_area(clipped) > _MIN_VISIBLE_FRACTION * _area(whole))
 
         kept = np.concatenate(visible)
         colour_map = draw_colour_map(

@@ -16,7 +16,7 @@ from halfstep.data.fitted_images import FittedImages
 from halfstep.data.order import Order
 
 NO_OBJECT = -1
-_FEWEST_BOX_SLOTS = 16
+_MIN_BOX_SLOTS = 16
 _STEPS_PER_SCALE = 10
 
 
@@ -53,9 +53,9 @@ class InferenceBatches:
         return math.ceil(len(self.images) / self.batch_size)
 
     def __getitem__(self, number: int) -> dict[str, Tensor]:
-        """`images` (N, H, W, 3) uint8, their `indices` (N,), and where each lies on the canvas.
+        """`images` (N, H, W, 3) uint8, their `indices` (N,), `frames` (N, 4) and `scales` (N, 2).
 
-        That is its `frames` row, x0, y0, x1, y1, and its `scales` row, per original pixel.
+        A frame is the image's x0, y0, x1, y1 on the canvas; a scale, canvas pixels per image pixel.
         """
         start = number * self.batch_size
         indices = list(range(start, min(start + self.batch_size, len(self.images))))
@@ -75,18 +75,18 @@ class InferenceBatches:
 
 @dataclass(frozen=True)
 class ValidationBatches(InferenceBatches):
-    """Also with `boxes` and `labels`, for the validation loss."""
+    """Inference batches that also have `boxes` and `labels`, for the validation loss."""
 
     split: Split
 
     def __getitem__(self, number: int) -> dict[str, Tensor]:
         batch = super().__getitem__(number)
         boxes, labels, _ = zip(*map(self.split.targets, batch["indices"].tolist()), strict=True)
-        truth = _padded(boxes, labels)
+        targets = _padded(boxes, labels)
         scales, starts = (
             pair.repeat(1, 2)[:, None] for pair in (batch["scales"], batch["frames"][:, :2])
         )
-        return batch | truth | {"boxes": truth["boxes"] * scales + starts}
+        return batch | targets | {"boxes": targets["boxes"] * scales + starts}
 
 
 def _padded(
@@ -96,7 +96,7 @@ def _padded(
 
     M is a power of two, so that compiled code sees few shapes.
     """
-    slots = 2 ** math.ceil(math.log2(max(_FEWEST_BOX_SLOTS, *map(len, labels))))
+    slots = 2 ** math.ceil(math.log2(max(_MIN_BOX_SLOTS, *map(len, labels))))
     padded_boxes = np.zeros((len(boxes), slots, 4), np.float32)
     padded_labels = np.full((len(labels), slots), NO_OBJECT, np.int64)
     for row, count in enumerate(map(len, labels)):

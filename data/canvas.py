@@ -11,7 +11,7 @@ Resize = Literal["letterbox", "stretch"]
 Pixels = NDArray[np.uint8]  # (H, W, 3), RGB
 
 _PADDING_GREY = 128
-_MOST_RESCALING = 1.4
+_MAX_RESCALING = 1.4
 _FITTING_PERCENTILE = 90  # A few odd images shrink rather than widen the canvas for all.
 
 
@@ -25,13 +25,13 @@ class Canvas:
     def for_images(
         cls, sizes: NDArray[np.int64], longest: int, stride: int, resize: Resize
     ) -> Self:
-        """The smallest canvas with that longest side to hold most of the (N, 2) image sizes."""
+        """Find the smallest canvas of that longest side that fits most of the (N, 2) sizes."""
         if resize == "stretch":
             return cls(longest, longest, resize)
-        shares = np.percentile(
+        fractions = np.percentile(
             sizes / sizes.max(axis=1, keepdims=True), _FITTING_PERCENTILE, axis=0
         )
-        width, height = (stride * math.ceil(max(1, round(longest * s)) / stride) for s in shares)
+        width, height = (stride * math.ceil(max(1, round(longest * s)) / stride) for s in fractions)
         return cls(width, height, resize)
 
     def at_size(self, longest: int, stride: int) -> "Canvas":
@@ -39,9 +39,9 @@ class Canvas:
         return replace(self.for_images(shape, longest, stride, "letterbox"), resize=self.resize)
 
     def other_scales(self, stride: int) -> list["Canvas"]:
-        """From about 0.7 to 1.4 times this size, which is darknet's 320 to 608 around 416."""
+        """List multi-scale canvases, 0.7 to 1.4 times this size (darknet's 320 to 608 for 416)."""
         steps = max(self.width, self.height) / stride
-        sizes = range(math.ceil(steps / _MOST_RESCALING), round(steps * _MOST_RESCALING + 0.5) + 1)
+        sizes = range(math.ceil(steps / _MAX_RESCALING), round(steps * _MAX_RESCALING + 0.5) + 1)
         return [self.at_size(stride * size, stride) for size in sizes]
 
     def fit(self, sizes: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -56,7 +56,7 @@ class Canvas:
         return np.full((self.height, self.width, 3), _PADDING_GREY, np.uint8)
 
     def centre(self, image: Pixels) -> tuple[Pixels, tuple[int, int]]:
-        """A fitted image in the middle of the canvas, and its left and top there."""
+        """Centre a fitted image on the canvas. Return the pixels, and its left and top there."""
         height, width, _ = image.shape
         left, top = (self.width - width) // 2, (self.height - height) // 2
         pixels = self.blank()

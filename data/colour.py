@@ -14,15 +14,15 @@ _GREY_AXIS_CROSS = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / math.sqrt(3)
 def draw_colour_map(
     rng: np.random.Generator, brightness: float, contrast: float, saturation: float, hue: float
 ) -> NDArray[np.float32]:
-    """A (3, 4) matrix and offset. The first three vary by ± their value; `hue` is in turns."""
-    gain, spread, vividness = 1 + rng.uniform(-1, 1, 3) * (brightness, contrast, saturation)
+    """Draw a (3, 4) affine map. `hue` is in turns; the other factors vary by 1 ± their value."""
+    gain, spread, chroma = 1 + rng.uniform(-1, 1, 3) * (brightness, contrast, saturation)
     angle = 2 * math.pi * rng.uniform(-hue, hue)
-    turn_about_grey = (
+    hue_rotation = (
         math.cos(angle) * np.eye(3) + (1 - math.cos(angle)) / 3 + math.sin(angle) * _GREY_AXIS_CROSS
     )
-    saturate = vividness * np.eye(3) + (1 - vividness) * _LUMA
+    saturate = chroma * np.eye(3) + (1 - chroma) * _LUMA
     offset = np.full((3, 1), (1 - spread) / 2)  # Contrast pivots on mid-grey.
-    return np.hstack([gain * spread * saturate @ turn_about_grey, offset], dtype=np.float32)
+    return np.hstack([gain * spread * saturate @ hue_rotation, offset], dtype=np.float32)
 
 
 def to_network_input(images: Tensor, colour_maps: Tensor | None = None) -> Tensor:

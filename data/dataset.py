@@ -21,7 +21,7 @@ class Objects(NamedTuple):
     """The K objects of one image, or of many."""
 
     boxes: NDArray[np.float32]  # (K, 4): x0, y0, x1, y1 in pixels
-    labels: NDArray[np.int64]  # (K,): places in the dataset's classes
+    labels: NDArray[np.int64]  # (K,): indices into the dataset's classes
     kinds: NDArray[np.uint8]  # (K,)
 
     def select(self, rows: slice | NDArray[np.bool_] | NDArray[np.int64]) -> "Objects":
@@ -35,7 +35,7 @@ class ImageSource(Protocol):
     def checksum(self, index: int) -> int: ...
 
     def path(self, index: int) -> Path | None:
-        """None for an image that is no file."""
+        """Return the image's file, or None for a generated or in-memory image."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class ImageFiles:
         )
 
     def read(self, index: int, at_least: Size) -> Image.Image:
-        # A Path interns its name, so each worker would come to copy the table of interned strings.
+        # Path() interns its name, which would make each worker copy the table of interned strings.
         return read_image(os.fsdecode(self.paths[index]), at_least)
 
     def checksum(self, index: int) -> int:
@@ -63,7 +63,7 @@ class ImageFiles:
 
 @dataclass(frozen=True)
 class Split:
-    """N images and their objects, in flat arrays: forked workers copy Python objects they read."""
+    """N images and their objects, in flat arrays that forked workers share without copying."""
 
     images: ImageSource
     sizes: NDArray[np.int64]  # (N, 2): width, height
@@ -83,7 +83,7 @@ class Split:
         return self.all_objects.select(slice(self.offsets[index], self.offsets[index + 1]))
 
     def targets(self, index: int) -> Objects:
-        """The objects to learn from."""
+        """Return the objects to train on, which excludes crowds."""
         objects = self.objects(index)
         return objects.select(objects.kinds != CROWD)
 
@@ -104,7 +104,7 @@ class DetectionDataset:
         return self.splits["val"]
 
     def fingerprint(self) -> str:
-        """Changes with the images, their order and their objects, but not with their location."""
+        """Hash the images, their order and their objects, but not their location."""
         digest = hashlib.sha256()
         for split in (self.train, self.val):
             checksums = np.array([split.images.checksum(i) for i in range(len(split))], np.int64)

@@ -1,4 +1,4 @@
-"""A split's images at their size on the canvas: decoded once and kept, or decoded at each use."""
+"""A split's images resized for the canvas, either cached in memory or decoded at each use."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,28 +15,27 @@ _DECODING_THREADS = 8
 
 
 class FittedImages:
-    """Gives the same pixels whether or not it keeps them."""
+    """Resized images, whose pixels are the same whether or not they are cached."""
 
     def __init__(self, source: ImageSource, sizes: NDArray[np.int64], canvas: Canvas) -> None:
         self.canvas = canvas
         self._source = source
         self._fitted = canvas.fit(sizes)
-        self.scales = (self._fitted / sizes).astype(
-            np.float32
-        )  # (N, 2): canvas pixels per original
+        # (N, 2): canvas pixels per image pixel
+        self.scales = (self._fitted / sizes).astype(np.float32)
         self._offsets = np.concatenate([[0], np.cumsum(3 * self._fitted.prod(axis=1))])
-        self._kept: NDArray[np.uint8] | None = None
+        self._cache: NDArray[np.uint8] | None = None
 
     def __len__(self) -> int:
         return len(self._fitted)
 
     def __getitem__(self, index: int) -> Pixels:
         size = Size(*self._fitted[index].tolist())
-        if self._kept is None:
+        if self._cache is None:
             return np.asarray(
                 self._source.read(index, size).resize(size, Image.Resampling.BILINEAR)
             )
-        flat = self._kept[self._offsets[index] : self._offsets[index + 1]]
+        flat = self._cache[self._offsets[index] : self._offsets[index + 1]]
         return flat.reshape(size.height, size.width, 3)
 
     @property
@@ -44,11 +43,11 @@ class FittedImages:
         return int(self._offsets[-1])
 
     def keep_in_memory(self) -> None:
-        """In one array, which forked workers share."""
-        self._kept = self.decode_all()
+        """Cache the images in one array, which forked workers share."""
+        self._cache = self.decode_all()
 
     def decode_all(self) -> NDArray[np.uint8]:
-        """Every image's pixels, flattened and end to end."""
+        """Decode all images into one flat array, end to end."""
         kept = np.empty(self.total_bytes, np.uint8)
 
         def decode(index: int) -> str | None:

@@ -1,4 +1,4 @@
-"""Whole-image batches: chosen and drawn on the host, then rendered on the device."""
+"""Classification and MoCo batches: views are sampled on the CPU, and rendered on the device."""
 
 import math
 from collections.abc import Sequence
@@ -23,15 +23,15 @@ from halfstep.data.views import (
     draw_views,
 )
 
-_MOST_STORED_PER_SHOWN = 1.5  # Crops are cut from a copy this much larger than image_size.
+_MAX_STORED_SCALE = 1.5  # Crops are cut from a copy this much larger than image_size.
 
 
 def stored_side(sizes: NDArray[np.int64], image_size: int) -> int:
-    return min(int(sizes.max()), math.ceil(_MOST_STORED_PER_SHOWN * image_size))
+    return min(int(sizes.max()), math.ceil(_MAX_STORED_SCALE * image_size))
 
 
 class StoredImages:
-    """A split's images, stretched to one square. Views are drawn on their true shapes."""
+    """A split's images, stretched to one square. Crops are sampled for their original shapes."""
 
     def __init__(self, split: ImageSplit, side: int) -> None:
         self.split = split
@@ -44,7 +44,7 @@ class StoredImages:
         self._resident = torch.from_numpy(self._fitted.decode_all()).view(self._shape).to(device)
 
     def request(self, indices: NDArray[np.int64]) -> dict[str, Tensor]:
-        """On the host. It holds the pixels too, unless they are on the device already."""
+        """Build the CPU part of a batch. It has the pixels too, unless they are on the device."""
         arrays: dict[str, NDArray[np.generic]] = {
             "indices": indices,
             "labels": self.split.labels[indices],
@@ -81,7 +81,7 @@ class AugmentedViews:
         rng, rendered = self.order.batch_generator(step), []
         for views in request["views"].unbind(dim=1):
             operations = rng.permutation(COLOUR_OPERATIONS).tolist() if settings.jitter else []
-            operations += [GREY] * bool(settings.grey) + [BLUR] * bool(settings.blur)
+            operations += [op for op, p in ((GREY, settings.grey), (BLUR, settings.blur)) if p]
             rendered.append(render(stored, views, self.image_size, operations))
         kept = {name: request[name] for name in ("labels", "indices")}
         return {"images": torch.stack(rendered, dim=1), **kept}
@@ -89,7 +89,7 @@ class AugmentedViews:
 
 @dataclass(frozen=True)
 class CentreViews:
-    """The chosen images of each store in turn, in batches that never mix two stores."""
+    """Centre crops of the chosen images of each source in turn. A batch never mixes sources."""
 
     sources: Sequence[tuple[StoredImages, Sequence[int]]]
     batch_size: int

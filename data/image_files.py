@@ -1,7 +1,6 @@
 """Checking and decoding image files: upright, 8-bit RGB, whatever they were saved as."""
 
 import os
-import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,9 +20,6 @@ _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
 _END_MARKS = {"JPEG": b"\xff\xd9", "PNG": b"IEND"}
 _CHECKSUM_BYTES = 16_384
 
-# Pillow still refuses twice the size that it warns of, which is our limit too.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-
 
 class Size(NamedTuple):
     width: int
@@ -32,12 +28,12 @@ class Size(NamedTuple):
 
 class Probe(NamedTuple):
     size: Size  # upright
-    orientation: int  # EXIF's; 1 is upright as stored
-    checksum: int  # of the file's length and its two ends, which tells an edit from a move
+    orientation: int  # from EXIF; 1 means that the image is stored upright
+    checksum: int  # of the file's length and both its ends; it survives moving the file
 
 
 def probe(path: StrPath, *, decode: bool = False) -> Probe:
-    """Decodes the pixels only if asked to, or if the file does not end as a whole one does."""
+    """Read the header. The pixels are decoded only on request, or if the file looks truncated."""
     with _opened(path) as (file, image):
         orientation = _orientation(image)
         file.seek(0)
@@ -47,7 +43,7 @@ def probe(path: StrPath, *, decode: bool = False) -> Probe:
         end = file.read()
         size = Size(*image.size[:: -1 if orientation in QUARTER_TURNS else 1])
         mark = _END_MARKS.get(image.format or "")
-        # Pillow's versions differ on when they turn a TIFF, so that is asked of the pixels.
+        # Pillow's versions differ on when they turn a TIFF, so its size comes from decoding.
         must_decode = decode or image.format == "TIFF" or (mark and mark not in end[-64:])
     if must_decode:
         size = Size(*read_image(path).size)
@@ -80,7 +76,7 @@ def _opened(path: StrPath) -> Iterator[tuple[BinaryIO, Image.Image]]:
 
 def _orientation(image: Image.Image) -> int:
     if "exif" not in image.info and "xmp" not in image.info:
-        return 1  # Asking is slow, and makes a PNG decode itself.
+        return 1  # getexif() is slow, and decodes a whole PNG.
     orientation = image.getexif().get(ExifTags.Base.Orientation)
     return int(orientation) if orientation in range(1, 9) else 1  # type: ignore[arg-type]
 

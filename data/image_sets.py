@@ -1,4 +1,4 @@
-"""A dataset of whole-image labels, or of none, as every reader delivers it."""
+"""A classification or unlabelled dataset, as every reader delivers it."""
 
 import hashlib
 import zlib
@@ -38,7 +38,7 @@ class ImageDataset:
         return self.splits["val"]
 
     def fingerprint(self) -> str:
-        """Changes with the images, their order and their labels, but not with their location."""
+        """Hash the images, their order and their labels, but not their location."""
         digest = hashlib.sha256()
         for split in (self.train, self.val):
             checksums = np.array([split.images.checksum(i) for i in range(len(split))], np.int64)

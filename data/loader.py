@@ -33,7 +33,7 @@ class FinishedOnDevice(Protocol):
 def load(
     batches: Batches, numbers: range, *, workers: int, device: torch.device
 ) -> Generator[dict[str, Tensor], None, None]:
-    """The batches with those numbers, in order. Closing the generator ends the workers."""
+    """Yield the batches with those numbers, in order. Closing the generator ends the workers."""
     source, workers = _InputErrorsAsValues(batches), min(workers, len(numbers))
     loading: Iterator[Loaded] = map(source.__getitem__, numbers)
     if workers or device.type == "cuda":
@@ -63,7 +63,7 @@ def load(
 
 
 def _copied_ahead(batches: Iterable[Loaded], device: torch.device) -> Iterator[Loaded]:
-    """Each batch travels to the GPU on a side stream while the one before it is used."""
+    """Copy each batch to the GPU on a side stream while the previous batch is in use."""
     side = torch.cuda.Stream(device)
 
     def send(batch: Loaded) -> tuple[Loaded, torch.cuda.Event]:
@@ -82,7 +82,7 @@ def _copied_ahead(batches: Iterable[Loaded], device: torch.device) -> Iterator[L
 
 @dataclass
 class _InputErrorsAsValues(Dataset[Loaded]):
-    """DataLoader would paste a worker's traceback into the message."""
+    """Return an InputError as a value, or DataLoader would add a traceback to its message."""
 
     batches: Batches
 
@@ -94,9 +94,9 @@ class _InputErrorsAsValues(Dataset[Loaded]):
 
 
 def _live_and_die_with_parent(_worker: int) -> None:
-    """Outlast a signal to the whole process group, since the parent still has an update to finish.
+    """Ignore signals sent to the process group, since the parent still has an update to finish.
 
-    Leave as soon as the parent is gone, since a forked worker also holds the run folder's lock.
+    Exit as soon as the parent is gone, since a forked worker also holds the run folder's lock.
     """
     gc.freeze()  # or collecting would copy each page of objects inherited from the parent
     signal.signal(signal.SIGINT, signal.SIG_IGN)

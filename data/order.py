@@ -15,9 +15,9 @@ _ORDER_STREAM, _SAMPLE_STREAM, _BATCH_STREAM = 1, 2, 3
 
 @dataclass(frozen=True)
 class Order:
-    """Every sample once an epoch, so an epoch's last batch may be short.
+    """Visits every sample once per epoch, so an epoch's last batch may be short.
 
-    A `step` here means the batch that follows that many others.
+    A `step` is the number of a batch, counted from 0 across all epochs.
     """
 
     samples: int
@@ -31,7 +31,7 @@ class Order:
         return math.ceil(self.samples / self.batch_size)
 
     def indices(self, step: int) -> NDArray[np.int64]:
-        """This process's share of the batch, which may be empty."""
+        """Return this process's shard of the batch, which may be empty."""
         whole = self.whole_batch(step)
         start, end = (boundary(len(whole), self.rank + each, self.processes) for each in (0, 1))
         return whole[start:end]
@@ -42,7 +42,7 @@ class Order:
         return _shuffled(self.samples, self.seed, epoch)[start : start + self.batch_size]
 
     def at(self, step: int) -> list[tuple[int, np.random.Generator]]:
-        """Each sample's index, and a generator that is its own for this epoch."""
+        """Return each sample's index, with a generator seeded by the sample and the epoch."""
         epoch = step // self.steps_per_epoch
         return [
             (index, np.random.default_rng([_SAMPLE_STREAM, epoch, index, self.seed]))
@@ -50,12 +50,12 @@ class Order:
         ]
 
     def seeds(self, step: int) -> dict[int, int]:
-        """Each sample's index, and a 32-bit seed that is its own for this epoch."""
+        """Map each sample's index to a 32-bit seed, derived from the sample and the epoch."""
         epoch, indices = step // self.steps_per_epoch, self.indices(step).tolist()
         return {index: zlib.crc32(f"{epoch}/{index}/{self.seed}".encode()) for index in indices}
 
     def uniforms(self, step: int, count: int) -> NDArray[np.float64]:
-        """(N, count) numbers in [0, 1), keyed as `at` is, at a fraction of its cost a sample."""
+        """Return (N, count) numbers in [0, 1), keyed like `at` but much cheaper per sample."""
         position = [_SAMPLE_STREAM, step // self.steps_per_epoch, self.seed]
         key = np.random.SeedSequence(position).generate_state(1, np.uint64)
         counters = (self.indices(step)[:, None] * count + np.arange(count)).astype(np.uint64)

@@ -1,4 +1,4 @@
-"""Making views' pixels, a batch at a time, on whatever device the images are."""
+"""Rendering augmented views a batch at a time, on the device that holds the images."""
 
 from collections.abc import Sequence
 
@@ -57,7 +57,7 @@ def _render(images: Tensor, views: Tensor, side: int, operations: Sequence[int])
 
 
 def _filter(pixels: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """A separable filter as two products, with (N, outputs, inputs) weights each way."""
+    """Apply a separable filter as two matrix products, with (N, outputs, inputs) weights."""
     narrowed = torch.bmm(pixels.flatten(1, 2), columns.mT).unflatten(1, (3, -1))
     return torch.matmul(rows[:, None], narrowed)
 
@@ -86,11 +86,11 @@ def _grey(pixels: Tensor) -> Tensor:
 
 
 def _turn_hue(pixels: Tensor, turns: Tensor) -> Tensor:
-    """Through HSV, with the hue counted in sixths of a turn and the branches as arithmetic."""
+    """Shift the hue through HSV, counted in sixths of a turn, without branches."""
     red, green, blue = pixels.split(1, dim=1)
     high, low = red.maximum(green).maximum(blue), red.minimum(green).minimum(blue)
     chroma = high - low
-    # The way round the colour hexagon from red, and then in which direction.
+    # First the distance from red around the colour hexagon, then its direction.
     from_red = ((high - red) + (green - low) + (blue - low)).div_(chroma + 1e-6)
     hue = from_red.copysign_(green - blue).add_(6 * turns)
     apart = torch.sub(hue, 2 * torch.arange(3, device=pixels.device)[:, None, None]).div_(6)

@@ -17,7 +17,7 @@ _PLACEMENT_TRIES = 4
 
 
 def generate_shapes(train_images: int, val_images: int) -> DetectionDataset:
-    """The same images whatever the run's seed, so that runs can be compared."""
+    """Generate the same images whatever the run's seed, so that runs can be compared."""
     splits = {}
     for stream, (name, count) in enumerate({"train": train_images, "val": val_images}.items()):
         scenes = _Scenes(stream)

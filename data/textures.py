@@ -1,4 +1,4 @@
-"""The built-in whole-image data: generated textures, whose colours say nothing of their class."""
+"""The built-in classification data: generated textures, whose colour is unrelated to the class."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Drawing the views of whole images, with the distributions of torchvision's transforms.
+"""Sampling augmented views of whole images, with the distributions of torchvision's transforms.
 
 A view is a row of numbers, drawn on the host from the sample's own uniforms. `rendering` makes
 the pixels from it on the device.
@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-# A view's columns. The window is in shares of the image, and a negative extent flips it.
+# A view's columns. The window is in fractions of the image, and a negative extent flips it.
 LEFT, TOP, WIDTH, HEIGHT, BRIGHTNESS, CONTRAST, SATURATION, HUE, GREY, BLUR = range(10)
 
 _CROP_TRIES = 10
 UNIFORMS_PER_VIEW = 2 * _CROP_TRIES + 14
-_MOST_ASPECT = 4 / 3
+_MAX_ASPECT = 4 / 3
 _BLUR_SIGMA = (0.1, 2.0)
 
 Floats = NDArray[np.float64]
@@ -78,16 +78,16 @@ def draw_views(
 def _random_crops(
     sizes: NDArray[np.int64], tries: Floats, place: Floats, min_area: float
 ) -> tuple[Floats, Floats]:
-    """The first of ten random areas and aspects that fits, or else the centre."""
+    """Take the first of ten random crops that fits the image, or else a centre crop."""
     area, aspect = np.split(tries, 2, axis=1)
     area = sizes.prod(axis=1, keepdims=True) * (min_area + (1 - min_area) * area)
-    aspect = np.exp((2 * aspect - 1) * math.log(_MOST_ASPECT))
+    aspect = np.exp((2 * aspect - 1) * math.log(_MAX_ASPECT))
     extents = np.sqrt(np.stack([area * aspect, area / aspect], axis=-1)).round()  # (N, tries, 2)
     fits = ((extents >= 1) & (extents <= sizes[:, None])).all(axis=-1)
     extent = extents[np.arange(len(sizes)), fits.argmax(axis=1)]
     start = np.floor(place * (sizes - extent + 1))
 
-    central = np.minimum(sizes, np.round(sizes[:, ::-1] * _MOST_ASPECT))
+    central = np.minimum(sizes, np.round(sizes[:, ::-1] * _MAX_ASPECT))
     found = fits.any(axis=1, keepdims=True)
     start, extent = np.where(found, start, (sizes - central) // 2), np.where(found, extent, central)
     return start / sizes, extent / sizes

@@ -7,11 +7,13 @@ import numpy as np
 
 from halfstep.data.dataset import ImageFiles, Objects, Split
 from halfstep.data.image_files import QUARTER_TURNS, Probe, probe
-from halfstep.data.readers.records import Box, Reading, Record
+from halfstep.data.readers.records import Box, ParsedLabels, Record
 from halfstep.errors import InputError
 
-MOST_BOXES = 10_000  # an image
-_NOTED_OVERHANG = 0.05  # of the image; less is rounding, or the usual pixel past the edge
+_MAX_BOXES = 10_000  # per image
+_MAX_QUIET_OVERHANG = 0.05  # of the image; less is rounding, or the usual pixel past the edge
+
+Flagged = dict[str, list[str]]  # warning → the files that it is about
 
 
 class Checked(NamedTuple):
@@ -20,22 +22,22 @@ class Checked(NamedTuple):
     boxes: list[Box]  # in the upright image's pixels, inside it, each with an area
 
 
-def check_records(reading: Reading, places: Sequence[int], *, decode: bool) -> dict[int, Checked]:
-    """The usable records by their place. The others become the reading's problems."""
+def check_records(
+    parsed: ParsedLabels, places: Sequence[int], *, decode: bool
+) -> dict[int, Checked]:
+    """Return the usable records by index, and report the others as problems."""
     checked = {}
-    findings: dict[str, list[str]] = {
-        text: [] for text in (_EMPTY, _OVERHANG, _OTHER_SIZE, _TURNED)
-    }
+    flagged: Flagged = {text: [] for text in (_EMPTY, _OVERHANG, _OTHER_SIZE, _TURNED)}
     for place in places:
-        record = reading.records[place]
-        with reading.noting_problems():
+        record = parsed.records[place]
+        with parsed.collecting_problems():
             found = probe(record.image, decode=decode)
-            boxes = _in_pixels(record, found, reading.in_fractions, findings)
+            boxes = _in_pixels(record, found, parsed.in_fractions, flagged)
             checked[place] = Checked(
-                record.image, found, _clipped(boxes, record, found, reading, findings)
+                record.image, found, _clipped(boxes, record, found, parsed, flagged)
             )
-    for finding, files in findings.items():
-        reading.count(finding, files)
+    for message, files in flagged.items():
+        parsed.count(message, files)
     return checked
 
 
@@ -61,12 +63,10 @@ _OTHER_SIZE = "Images whose size is not what their labels state, so that boxes m
 _TURNED = "Images labelled before their EXIF rotation, whose boxes were turned with them"
 
 
-def _in_pixels(
-    record: Record, found: Probe, in_fractions: bool, findings: dict[str, list[str]]
-) -> list[Box]:
-    if len(record.boxes) > MOST_BOXES:
+def _in_pixels(record: Record, found: Probe, in_fractions: bool, flagged: Flagged) -> list[Box]:
+    if len(record.boxes) > _MAX_BOXES:
         raise InputError(
-            f"{record.source}: gives {record.image} over the limit of {MOST_BOXES:,} boxes."
+            f"{record.source}: gives {record.image} over the limit of {_MAX_BOXES:,} boxes."
         )
     width, height = found.size
     if in_fractions:
@@ -77,9 +77,9 @@ def _in_pixels(
     if record.stated_size in (None, found.size):
         return record.boxes
     if found.orientation not in QUARTER_TURNS or record.stated_size != (height, width):
-        findings[_OTHER_SIZE].append(record.image)
+        flagged[_OTHER_SIZE].append(record.image)
         return record.boxes
-    findings[_TURNED].append(record.image)
+    flagged[_TURNED].append(record.image)
     turned = []
     for name, y0, x0, y1, x1, kind, place in record.boxes:  # Each quarter turn swaps the axes.
         if found.orientation in (6, 7):
@@ -91,7 +91,11 @@ def _in_pixels(
 
 
 def _clipped(
-    boxes: list[Box], record: Record, found: Probe, reading: Reading, findings: dict[str, list[str]]
+    boxes: list[Box],
+    record: Record,
+    found: Probe,
+    parsed: ParsedLabels,
+    flagged: Flagged,
 ) -> list[Box]:
     width, height = found.size
     kept = []
@@ -100,19 +104,19 @@ def _clipped(
         if 0 <= x0 < x1 <= width and 0 <= y0 < y1 <= height and (x1 > 1 or y1 > 1):
             kept.append(box)
             continue
-        where = f"{record.source}, {reading.place_word} {place}"
+        where = f"{record.source}, {parsed.place_word} {place}"
         if x0 > width or y0 > height or x1 < 0 or y1 < 0:
             raise InputError(
                 f"{where}: lies outside its {width}×{height} image. Correct the box, or restore "
                 "the image's size."
             )
-        if 0 < x1 - x0 < 1 and 0 < y1 - y0 < 1 and max(x1, y1) <= 1 and not reading.in_fractions:
+        if 0 < x1 - x0 < 1 and 0 < y1 - y0 < 1 and max(x1, y1) <= 1 and not parsed.in_fractions:
             raise InputError(f"{where}: is in fractions of the image. Give it in pixels.")
-        if max(-x0 / width, -y0 / height, x1 / width - 1, y1 / height - 1) > _NOTED_OVERHANG:
-            findings[_OVERHANG].append(record.source)
+        if max(-x0 / width, -y0 / height, x1 / width - 1, y1 / height - 1) > _MAX_QUIET_OVERHANG:
+            flagged[_OVERHANG].append(record.source)
         x0, y0, x1, y1 = max(x0, 0), max(y0, 0), min(x1, width), min(y1, height)
         if x1 > x0 and y1 > y0:
             kept.append(Box(name, x0, y0, x1, y1, kind, place))
         else:
-            findings[_EMPTY].append(record.source)
+            flagged[_EMPTY].append(record.source)
     return kept

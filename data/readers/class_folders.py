@@ -1,4 +1,4 @@
-"""Reading images that lie in one folder a class, or in a folder with no classes."""
+"""Reading images from one folder per class, or from a folder without classes."""
 
 import os
 from collections import defaultdict
@@ -10,61 +10,65 @@ from halfstep.data.dataset import ImageFiles
 from halfstep.data.image_files import Probe, probe
 from halfstep.data.image_sets import ImageDataset, ImageSplit
 from halfstep.data.readers.file_index import image_files
-from halfstep.data.readers.records import Reading
+from halfstep.data.readers.records import ParsedLabels
 from halfstep.data.readers.splits import hold_out, role_of
 from halfstep.errors import InputError
 
 _NO_CLASS = ""
-_MOST_WATCHED = 1_000  # unlabelled images whose features are watched for a collapse
+_MAX_WATCHED = 1_000  # unlabelled images whose features are watched for a collapse
 
 ByClass = dict[str, list[str]]
+
+
+class NoImagesError(InputError):
+    """The folder holds no image files."""
 
 
 def read_class_folders(
     root: str, val_fraction: float | None, *, skip_bad: bool = False, decode: bool = False
 ) -> ImageDataset:
-    """With no `val_fraction`, a dataset without a validation split is left as it is."""
-    reading, probes = Reading("", ""), {}
+    """Without `val_fraction`, no validation split is held out from a dataset that lacks one."""
+    parsed, probes = ParsedLabels("", ""), {}
     for file in image_files(root):
-        with reading.noting_problems():
+        with parsed.collecting_problems():
             probes[file] = probe(file, decode=decode or skip_bad)
-    reading.raise_or_skip(root, skip_bad)
+    parsed.raise_or_skip(root, skip_bad)
     if not probes:
-        raise InputError(f"{root}: holds no images. Name a folder with one subfolder a class.")
-    by_role = _by_role(list(probes), reading)
+        raise NoImagesError(f"{root}: holds no images. Name a folder with a subfolder per class.")
+    by_role = _by_role(list(probes), parsed)
     train = _by_class(by_role["train"])
     classes = sorted(train.keys() - {_NO_CLASS})
     if len(classes) < 2:
         files = by_role["train"]
-        watched = files[:: max(1, len(files) // _MOST_WATCHED)]
+        watched = files[:: max(1, len(files) // _MAX_WATCHED)]
         both = {"train": {_NO_CLASS: files}, "val": {_NO_CLASS: watched}}
         unlabelled = {role: _pack(each, [_NO_CLASS], probes) for role, each in both.items()}
-        return ImageDataset(f"{root} (unlabelled)", [], unlabelled, reading.notes)
+        return ImageDataset(f"{root} (unlabelled)", [], unlabelled, parsed.notes)
 
     splits = {"train": train}
     for role in ("val", "test"):
         if by_class := _known_classes(by_role.get(role, []), classes):
             splits[role] = by_class
-    reading.count(
-        "Images left out for lying in no class",
-        [f for each in splits.values() for f in each.get(_NO_CLASS, [])],
-    )
+    unclassed = [f for each in splits.values() for f in each.get(_NO_CLASS, [])]
+    parsed.count("Images left out because they are in no class folder", unclassed)
     if val_fraction and "val" not in splits:
         if "test" in splits:
             splits["val"] = splits.pop("test")
-            reading.notes.append("The test folder validates, so best.pt is chosen on it.")
+            parsed.notes.append(
+                "The test folder is used for validation, so best.pt is chosen on it."
+            )
         else:
             held = {name: hold_out(train[name], val_fraction) for name in classes}
             if not any(held.values()):
-                raise InputError(f"{root}: has one image a class, which leaves none to validate.")
+                raise InputError(f"{root}: has one image per class, which leaves none to validate.")
             splits["train"] = {name: sorted(set(train[name]) - held[name]) for name in classes}
             splits["val"] = {name: sorted(held[name]) for name in classes}
-            reading.notes.append(
+            parsed.notes.append(
                 f"The dataset has no validation split, so {val_fraction:.0%} of each class is held "
                 "out (data.val_fraction); every run holds out the same images."
             )
     packed = {role: _pack(by_class, classes, probes) for role, by_class in splits.items()}
-    return ImageDataset(f"{root} (class folders)", classes, packed, reading.notes)
+    return ImageDataset(f"{root} (class folders)", classes, packed, parsed.notes)
 
 
 def _common_folder(files: list[str]) -> str:
@@ -72,7 +76,7 @@ def _common_folder(files: list[str]) -> str:
 
 
 def _below(files: list[str], top: str) -> ByClass:
-    """By the name of their first folder below `top`."""
+    """Group files by the name of their first folder below `top`."""
     by_folder = defaultdict(list)
     for file in files:
         first, is_deeper, _ = file[len(top) + 1 :].partition(os.sep)
@@ -80,8 +84,8 @@ def _below(files: list[str], top: str) -> ByClass:
     return dict(by_folder)
 
 
-def _by_role(files: list[str], reading: Reading) -> dict[str, list[str]]:
-    """By the split folders at the top of the dataset, below any folders that only wrap it."""
+def _by_role(files: list[str], parsed: ParsedLabels) -> dict[str, list[str]]:
+    """Group files by the split folders at the top, looking through folders that only wrap it."""
     by_role: dict[str, list[str]] = defaultdict(list)
     for folder, members in _below(files, _common_folder(files)).items():
         by_role[role_of(folder) or ""] += members
@@ -90,7 +94,7 @@ def _by_role(files: list[str], reading: Reading) -> dict[str, list[str]]:
     # Beside cats and dogs, a folder called train that holds only images is a class.
     if by_role.keys() == {"train", ""} and _by_class(by_role["train"]).keys() == {_NO_CLASS}:
         return {"train": files}
-    reading.count("Images left out for lying in no split", by_role.pop("", []))
+    parsed.count("Images left out because they are in no split folder", by_role.pop("", []))
     return dict(by_role)
 
 
@@ -99,7 +103,7 @@ def _by_class(files: list[str]) -> ByClass:
 
 
 def _known_classes(files: list[str], classes: list[str]) -> ByClass:
-    """A split's images, which may all be of one class. Empty if they lie in none."""
+    """Group a split's images by class; there may be only one. Empty if there are no classes."""
     if not files:
         return {}
     top = _common_folder(files)

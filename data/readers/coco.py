@@ -1,4 +1,4 @@
-"""COCO JSON: one file a split."""
+"""COCO JSON: one file per split."""
 
 import json
 import os
@@ -9,12 +9,12 @@ from typing import Any
 from halfstep.class_names import clean_name
 from halfstep.data.dataset import CROWD, DIFFICULT, NORMAL
 from halfstep.data.readers.file_index import FileIndex, nearest, split_path, written_parts
-from halfstep.data.readers.records import Box, Reading, Record, finite_number
+from halfstep.data.readers.records import Box, ParsedLabels, Record, finite_number
 from halfstep.data.readers.splits import role_in_name
 from halfstep.errors import InputError
 from halfstep.text_files import read_text
 
-_MOST_BYTES = 2**33
+_MAX_BYTES = 2**33
 _OTHER_TASKS = ("captions", "person_keypoints", "panoptic", "stuff", "image_info")
 _SNIFFED_BYTES = 2**16
 _SIGNS = (b'"file_name"', b'"category_id"', b'"categories"', b'"images"')
@@ -22,37 +22,37 @@ _YES = (1, "1", "true")
 
 
 def coco_files(index: FileIndex) -> list[str]:
-    """The JSON files that look like COCO's, less the official ones for its other tasks."""
+    """Find the JSON files that look like COCO's, except the official files for other tasks."""
     files = [file for file in index.files(".json") if _looks_like_coco(file)]
     return [file for file in files if not split_path(file)[1].startswith(_OTHER_TASKS)] or files
 
 
-def read_coco(index: FileIndex, files: Sequence[str]) -> Reading:
-    reading = Reading("COCO JSON", "annotation")
+def read_coco(index: FileIndex, files: Sequence[str]) -> ParsedLabels:
+    parsed = ParsedLabels("COCO JSON", "annotation")
     described: dict[str, str] = {}
-    # A file for a split goes before one for everything, and a plain name before a variant's.
+    # Read a split's file before a file for all images, and a plain name before a variant.
     for file in sorted(files, key=lambda file: (not role_in_name(file), len(file), file)):
-        with reading.noting_problems():
+        with parsed.collecting_problems():
             document = _load(file)
             if document is None:
                 continue
-            found = Reading("", "")
+            found = ParsedLabels("", "")
             _read_document(document, file, index, found)
             role = role_in_name(file)
             repeated = [described[each.image] for each in found.records if each.image in described]
             if 2 * len(repeated) > len(found.records):
-                reading.notes.append(
+                parsed.notes.append(
                     f"{file} describes the same images as {repeated[0]}, which is the one read. "
-                    "data.annotations=FILE decides."
+                    "Choose with data.annotations=FILE."
                 )
                 continue
             described |= {each.image: file for each in found.records}
-            reading.records += found.records
-            reading.problems += found.problems
-            reading.classes = list(dict.fromkeys([*reading.classes, *found.classes]))
+            parsed.records += found.records
+            parsed.problems += found.problems
+            parsed.classes = list(dict.fromkeys([*parsed.classes, *found.classes]))
             if role:
-                reading.roles[file] = role
-    return reading
+                parsed.roles[file] = role
+    return parsed
 
 
 def _looks_like_coco(file: str) -> bool:
@@ -60,16 +60,16 @@ def _looks_like_coco(file: str) -> bool:
         with open(file, "rb") as content:
             start = content.read(_SNIFFED_BYTES)
             content.seek(max(0, content.seek(0, os.SEEK_END) - _SNIFFED_BYTES))
-            ends = (start + content.read()).replace(b"\0", b"")  # The zeros are UTF-16's.
+            ends = (start + content.read()).replace(b"\0", b"")  # UTF-16 has zero bytes.
     except OSError:
         return True  # so that reading it names the cause
     return sum(sign in ends for sign in _SIGNS) >= 2
 
 
 def _load(file: str) -> dict[str, Any] | None:
-    """None for JSON of another kind."""
+    """Parse a COCO file. Return None for JSON of another kind."""
     try:
-        document = json.loads(read_text(file, _MOST_BYTES), object_hook=_without_masks)
+        document = json.loads(read_text(file, _MAX_BYTES), object_hook=_without_masks)
     except json.JSONDecodeError as error:
         raise InputError(
             f"{file}, line {error.lineno}: not valid JSON ({error.msg}). Export it again."
@@ -88,7 +88,7 @@ def _load(file: str) -> dict[str, Any] | None:
 
 
 def _without_masks(entry: dict[str, Any]) -> dict[str, Any]:
-    """Dropped as they are parsed, being most of a file. A polygon can stand in for a box."""
+    """Drop masks while parsing, as they are most of a file. A polygon replaces a missing box."""
     polygons = entry.pop("segmentation", None)
     if polygons and not entry.get("bbox"):
         with suppress(TypeError, ValueError, KeyError):
@@ -97,7 +97,9 @@ def _without_masks(entry: dict[str, Any]) -> dict[str, Any]:
     return entry
 
 
-def _read_document(document: dict[str, Any], file: str, index: FileIndex, found: Reading) -> None:
+def _read_document(
+    document: dict[str, Any], file: str, index: FileIndex, found: ParsedLabels
+) -> None:
     names = {
         _id(each.get("id")): clean_name("" if each.get("name") is None else str(each["name"]))
         for each in document["categories"]
@@ -119,7 +121,7 @@ def _read_document(document: dict[str, Any], file: str, index: FileIndex, found:
             spoiled.add(image)
 
     for entry in document["images"]:
-        with found.noting_problems():
+        with found.collecting_problems():
             written = str(entry.get("file_name") or entry.get("coco_url") or "")
             candidates = index.images_named(next(reversed(written_parts(written)), ""))
             if not candidates:
@@ -165,7 +167,7 @@ def _to_box(annotation: dict[str, Any], names: dict[object, str], place: object)
 
 
 def _id(value: object) -> object:
-    """7, 7.0 and "7" are one id."""
+    """Normalise an id, so that 7, 7.0 and "7" are equal."""
     if isinstance(value, int | float):
         return value
     text = str(value)

@@ -13,7 +13,7 @@ from halfstep.errors import InputError
 from halfstep.text_files import read_text
 
 SUFFIXES = (".yaml", ".yml", ".data")
-_MOST_BYTES = 2**22
+_MAX_BYTES = 2**22
 _FOLDERS_ABOVE = 2
 
 
@@ -24,11 +24,11 @@ class Descriptor:
     class_count: int | None = None
     has_keypoints: bool = False
     splits: dict[str, list[str]] = field(default_factory=dict)  # folders and lists that exist
-    unfound: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
 
 
 def read_descriptor(file: str, index: FileIndex) -> Descriptor | None:
-    """None for a file of another kind. Folders that it names elsewhere join the index."""
+    """Parse a dataset YAML or `.data` file. Return None for a file of another kind."""
     keys = _parse_data(file) if split_path(file)[2] == ".data" else _parse_yaml(file)
     if not keys.get("names") and not isinstance(keys.get("train"), str | list):
         return None
@@ -45,7 +45,7 @@ def read_descriptor(file: str, index: FileIndex) -> Descriptor | None:
             if found := locate(written, prefix, file):
                 descriptor.splits.setdefault(role, []).append(found)
             else:
-                descriptor.unfound.append(f"{key}: {written}")
+                descriptor.missing.append(f"{key}: {written}")
     descriptor.names = _names(keys.get("names"), prefix, file, index)
     if descriptor.names and descriptor.class_count not in (None, len(descriptor.names)):
         raise InputError(
@@ -56,7 +56,7 @@ def read_descriptor(file: str, index: FileIndex) -> Descriptor | None:
 
 
 def _parse_data(file: str) -> dict[str, Any]:
-    lines = (line.partition("=") for line in read_text(file, _MOST_BYTES).splitlines())
+    lines = (line.partition("=") for line in read_text(file, _MAX_BYTES).splitlines())
     return {
         key.strip().lower(): value.split(" #")[0].strip().strip("\"'") for key, _, value in lines
     }
@@ -64,7 +64,7 @@ def _parse_data(file: str) -> dict[str, Any]:
 
 def _parse_yaml(file: str) -> dict[str, Any]:
     # Tabs, pasted no-break spaces and quoted Windows paths are not YAML, but are clear enough.
-    text = read_text(file, _MOST_BYTES).expandtabs(2).replace("\xa0", " ")
+    text = read_text(file, _MAX_BYTES).expandtabs(2).replace("\xa0", " ")
     for attempt in (text, text.replace("\\", "/")):
         try:
             # This loader keeps every scalar as text, so that classes called `no` or `007` survive.
@@ -98,7 +98,7 @@ def _names(value: Any, prefix: str, file: str, index: FileIndex) -> list[str]:
 
 
 def locate(written: str, prefix: str, file: str) -> str | None:
-    """Such paths are mostly stale, or relative to elsewhere. The longest end that exists wins."""
+    """Find a path that may be stale or relative to elsewhere, by its longest existing suffix."""
     home = os.path.dirname(file)
     joined = os.path.expanduser(os.path.join(prefix, written).replace("\\", "/"))
     parts, own_parts = written_parts(joined), written_parts(written)
@@ -111,8 +111,8 @@ def locate(written: str, prefix: str, file: str) -> str | None:
     nearby = [
         os.path.join(base, ending) for ending in endings[:-1] or endings for base in bases[1:]
     ]
-    as_written = [os.path.join(home, joined)]
-    for candidate in (*own[:-1], *own[-1:] * (len(own_parts) < 2), *as_written, *nearby, *own[-1:]):
+    preferred = own if len(own_parts) < 2 else own[:-1]
+    for candidate in (*preferred, os.path.join(home, joined), *nearby, *own[-1:]):
         if os.path.exists(candidate):
             return os.path.normpath(candidate)
     return None

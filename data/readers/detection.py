@@ -14,7 +14,7 @@ from halfstep.data.readers.coco import coco_files, read_coco
 from halfstep.data.readers.descriptors import Descriptor, read_descriptor
 from halfstep.data.readers.file_index import FileIndex, is_within, split_path
 from halfstep.data.readers.index_cache import load_cached, save_cached
-from halfstep.data.readers.records import Reading
+from halfstep.data.readers.records import ParsedLabels
 from halfstep.data.readers.splits import assign_splits, hold_out, list_entries
 from halfstep.data.readers.voc import read_voc
 from halfstep.data.readers.yolo import label_files, read_yolo
@@ -41,12 +41,12 @@ class Source:
 
 
 def read_detection(source: Source, *, decode: bool = False) -> DetectionDataset:
-    """Reports all problems at once. `decode` also finds damage inside an image, at its cost."""
+    """Read a dataset, reporting all its problems at once. `decode` checks every pixel too."""
     decode = decode or source.skip_bad
     if cached := load_cached((source, decode)):
         return cached
     index, was_collecting = FileIndex(), gc.isenabled()
-    gc.disable()  # Millions of small tuples, none of them garbage, would keep it busy.
+    gc.disable()  # The collector would keep scanning millions of small, live tuples.
     try:
         dataset = _read(source, index, decode)
     finally:
@@ -80,17 +80,17 @@ def _read(source: Source, index: FileIndex, decode: bool) -> DetectionDataset:
     if not index.images:
         _look_beside(top, index, notes)
 
-    reading = _read_labels(source, index, descriptor, notes)
-    reading.drop_rivals()
-    named = descriptor.splits if descriptor and reading.in_fractions else {}
-    if descriptor and named and descriptor.unfound:
+    parsed = _read_labels(source, index, descriptor, notes)
+    parsed.drop_conflicts()
+    named = descriptor.splits if descriptor and parsed.in_fractions else {}
+    if descriptor and named and descriptor.missing:
         notes.append(
-            f"{descriptor.file} names what does not exist: {'; '.join(descriptor.unfound)}."
+            f"{descriptor.file} names what does not exist: {'; '.join(descriptor.missing)}."
         )
-    splits = assign_splits(reading, index, [top, source.images or top], named)
-    checked = check_records(reading, sorted(set().union(*splits.values())), decode=decode)
-    _count_unlabelled(reading, index)
-    reading.raise_or_skip(source.labels, source.skip_bad)
+    splits = assign_splits(parsed, index, [top, source.images or top], named)
+    checked = check_records(parsed, sorted(set().union(*splits.values())), decode=decode)
+    _count_unlabelled(parsed, index)
+    parsed.raise_or_skip(source.labels, source.skip_bad)
 
     splits = {
         role: kept
@@ -109,19 +109,19 @@ def _read(source: Source, index: FileIndex, decode: bool) -> DetectionDataset:
             f"The dataset has no validation split, so {len(held):,} training images are held out "
             f"(data.val_fraction={source.val_fraction:g}); every run holds out the same ones."
         )
-    classes = reading.classes or sorted(
+    classes = parsed.classes or sorted(
         {box.name for item in checked.values() for box in item.boxes}
     )
     packed = {
         role: pack([checked[place] for place in places], classes) for role, places in splits.items()
     }
     return DetectionDataset(
-        f"{source.labels} ({reading.title})", classes, packed, notes + reading.notes
+        f"{source.labels} ({parsed.title})", classes, packed, notes + parsed.notes
     )
 
 
 def _find_descriptor(index: FileIndex, notes: list[str]) -> Descriptor | None:
-    """Nearest the top, then YAML before `.data`, then with the most splits that exist."""
+    """Prefer the shallowest file, then YAML over `.data`, then the one with most splits."""
     files = index.files(*descriptors.SUFFIXES)
     found = [each for file in files if (each := read_descriptor(file, index))]
     found.sort(
@@ -130,12 +130,12 @@ def _find_descriptor(index: FileIndex, notes: list[str]) -> Descriptor | None:
     if rivals := [
         each for each in found[1:] if (each.names, each.splits) != (found[0].names, found[0].splits)
     ]:
-        notes.append(f"{found[0].file} is read, not {rivals[0].file}. data.root=FILE decides.")
+        notes.append(f"{found[0].file} is read, not {rivals[0].file}. Choose with data.root=FILE.")
     return found[0] if found else None
 
 
 def _add_what_it_names(descriptor: Descriptor, index: FileIndex) -> None:
-    """Its images may lie anywhere, with their labels in the matching `labels` folder."""
+    """Index a descriptor's image folders, wherever they are, and their `labels` folders."""
     folders, indexed = set(), list(index.stamps)
     for named in (each for sources in descriptor.splits.values() for each in sources):
         if os.path.isdir(named):
@@ -156,19 +156,19 @@ def _add_what_it_names(descriptor: Descriptor, index: FileIndex) -> None:
 
 
 def _look_beside(top: str, index: FileIndex, notes: list[str]) -> None:
-    """For someone who named the labels' folder rather than the one above it."""
+    """Look for images in sibling folders, in case `top` is only the labels' folder."""
     with suppress(OSError), os.scandir(os.path.dirname(top)) as siblings:
         for folder in sorted(
             each.path for each in siblings if each.is_dir() and _FOR_IMAGES.search(each.name)
         ):
             index.add(folder, others=False)
     if index.images:
-        notes.append(f"The images are read from beside {top}. data.images=FOLDER decides.")
+        notes.append(f"The images are read from beside {top}. Set data.images to change it.")
 
 
 def _read_labels(
     source: Source, index: FileIndex, descriptor: Descriptor | None, notes: list[str]
-) -> Reading:
+) -> ParsedLabels:
     is_file = os.path.isfile(source.labels)
     jsons = [source.labels] if is_file else coco_files(index)
     readers = {
@@ -176,7 +176,7 @@ def _read_labels(
         "coco": lambda: read_coco(index, jsons),
         "yolo": lambda: read_yolo(index, descriptor, source.names),
     }
-    # By the images that each seems to cover. On a tie the richer format wins.
+    # Rank the formats by how many images each seems to cover. On a tie the richer format wins.
     paired_xml = sum(bool(index.images_named(split_path(file)[1])) for file in index.files(".xml"))
     coverage = {
         "voc": paired_xml or min(0.5, len(index.files(".xml"))),
@@ -194,14 +194,14 @@ def _read_labels(
             (name for name in coverage if coverage[name]), key=lambda name: -coverage[name]
         )
     for place, name in enumerate(present):
-        reading = readers[name]()
-        if reading.records or reading.problems:
+        parsed = readers[name]()
+        if parsed.records or parsed.problems:
             if others := [other for other in present[place + 1 :] if coverage[other] >= 1]:
                 notes.append(
                     f"The labels are read as {name}, and could also be {' or '.join(others)}. "
-                    "data.format decides."
+                    "data.format chooses another."
                 )
-            return reading
+            return parsed
     what = "detection" if source.format == "auto" else source.format
     raise NoLabelsError(
         f"{source.labels}: holds no {what} labels for its {len(index.images):,} images. Name the "
@@ -210,9 +210,9 @@ def _read_labels(
     )
 
 
-def _count_unlabelled(reading: Reading, index: FileIndex) -> None:
-    """Segmentation masks and the like lie in folders of their own, and are no news."""
-    labelled = {record.image for record in reading.records}
+def _count_unlabelled(parsed: ParsedLabels, index: FileIndex) -> None:
+    """Count unlabelled images, except those in separate folders, such as segmentation masks."""
+    labelled = {record.image for record in parsed.records}
     folders = set(map(os.path.dirname, labelled))
     left_out = [
         image
@@ -223,4 +223,4 @@ def _count_unlabelled(reading: Reading, index: FileIndex) -> None:
             or _FOR_IMAGES.search(os.path.basename(os.path.dirname(image)))
         )
     ]
-    reading.count("Images left out for having no usable labels", left_out)
+    parsed.count("Images left out for having no usable labels", left_out)

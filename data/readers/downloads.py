@@ -14,7 +14,7 @@ _READERS = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "fashion_mnist": "Fash
 
 
 def read_standard_set(name: str, root: Path) -> ImageDataset:
-    """Downloads into `root` if the files are not there. The test split validates."""
+    """Download into `root` unless the files are there. The test split is used for validation."""
     reader = getattr(datasets, _READERS[name])
     try:
         parts = [reader(str(root), train=is_train, download=True) for is_train in (True, False)]

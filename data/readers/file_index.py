@@ -11,24 +11,24 @@ from functools import lru_cache
 from halfstep.data.image_files import IMAGE_SUFFIXES
 from halfstep.errors import InputError, first_line
 
-_LITTER = ("__MACOSX", "@eaDir", "__pycache__")
+_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "__pycache__")
 _RUN_FOLDER = {"train.log", "summary.json"}
 
 
 def name_key(name: str) -> str:
-    """A file name as compared: file systems differ in case and in how they store accents."""
+    """Normalise a file name for comparison: file systems differ in case and in accents."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def split_path(path: str) -> tuple[str, str, str]:
-    """The folder, the stem and the lower-case suffix."""
+    """Split a path into its folder, stem and lower-case suffix."""
     folder, _, name = path.rpartition(os.sep)
     stem, dot, suffix = name.rpartition(".")
     return (folder, stem, f".{suffix.lower()}") if dot else (folder, name, "")
 
 
 def written_parts(text: str) -> list[str]:
-    """The names in a path that was written down on any system."""
+    """Split a path that was written on any operating system into its names."""
     return [part for part in re.split(r"[\\/]", text) if part not in ("", ".", "..")]
 
 
@@ -42,7 +42,7 @@ def is_within(path: str, folder: str) -> bool:
 
 
 def walk(root: str) -> Iterator[os.DirEntry[str]]:
-    """Every file below `root` in a fixed order, through links, less hidden files and litter."""
+    """Yield every file below `root` in a fixed order, following links. Hidden ones are skipped."""
     pending = [(root, frozenset[str]())]
     while pending:
         folder, above = pending.pop()
@@ -55,7 +55,9 @@ def walk(root: str) -> Iterator[os.DirEntry[str]]:
             raise InputError(f"{folder}: cannot be listed ({first_line(error)}).") from None
         if above and {entry.name for entry in entries} >= _RUN_FOLDER:
             continue
-        folders = [entry for entry in entries if entry.is_dir() and entry.name not in _LITTER]
+        folders = [
+            entry for entry in entries if entry.is_dir() and entry.name not in _SYSTEM_FOLDERS
+        ]
         pending += [(entry.path, above | {real}) for entry in reversed(folders)]
         # A dangling link is kept, so that its reader can name it; a pipe would hang the reader.
         yield from (e for e in entries if e.is_file() or (e.is_symlink() and not e.is_dir()))
@@ -66,16 +68,16 @@ def image_files(root: str) -> list[str]:
 
 
 def stamp(source: str) -> str:
-    """Changes when any file in a folder, or the one file, is edited, added, renamed or removed."""
+    """Return a hash that changes when any file in `source` is edited, added, renamed or removed."""
     digest = hashlib.blake2b()
     for file in walk(source) if os.path.isdir(source) else [source]:
         path = os.fspath(file)
         try:
             status = os.stat(path)
-            facts = f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+            metadata = f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
         except OSError:
-            facts = path
-        digest.update(os.fsencode(facts))
+            metadata = path
+        digest.update(os.fsencode(metadata))
     return digest.hexdigest()
 
 
@@ -88,7 +90,7 @@ class FileIndex:
         self._seen: set[str] = set()
 
     def watch(self, source: str) -> None:
-        """Note a file or folder that the reading depends on."""
+        """Record a file or folder that the index cache must check for changes."""
         if not any(is_within(source, known) for known in self.stamps):
             self.stamps[source] = stamp(source)
 
@@ -110,18 +112,16 @@ class FileIndex:
         return [file for suffix in suffixes for file in self._others.get(suffix, [])]
 
     def images_named(self, name: str) -> list[str]:
-        """By stem. A name with an image's suffix prefers that suffix, and settles for another."""
+        """Find images by stem. If `name` has an image suffix, that suffix is preferred."""
         if exact := self._images_by_name.get(name_key(name)):
             return exact
         _, stem, suffix = split_path(name)
         found = self._images_by_name.get(name_key(stem), []) if suffix in IMAGE_SUFFIXES else []
-        return (
-            found if len(found) < 2 else [f for f in found if f.lower().endswith(suffix)] or found
-        )
+        return [file for file in found if file.lower().endswith(suffix)] or found
 
 
 def nearest(candidates: Sequence[str], source: str, written: str = "") -> str:
-    """Of files with one name, the one that `source` means, by the path that it gives, if any."""
+    """Choose among same-named files the one that the label file `source` refers to."""
     if len(candidates) == 1:
         return candidates[0]
     wanted = tuple(name_key(part) for part in written_parts(written))
@@ -129,11 +129,7 @@ def nearest(candidates: Sequence[str], source: str, written: str = "") -> str:
     def likeness(candidate: str) -> tuple[int, ...]:
         shared_end = shared_length(name_key(candidate).split(os.sep)[-2::-1], wanted[-2::-1])
         name = name_key(os.path.basename(candidate))
-        return (
-            shared_end,
-            *kinship(candidate, source),
-            wanted[-1:] == (name,),
-        )
+        return shared_end, *proximity(candidate, source), wanted[-1:] == (name,)
 
     best, second, *_ = sorted(candidates, key=likeness, reverse=True)
     if likeness(best) == likeness(second):
@@ -141,8 +137,8 @@ def nearest(candidates: Sequence[str], source: str, written: str = "") -> str:
     return best
 
 
-def kinship(image: str, source: str) -> tuple[int, int, bool]:
-    """Greater for an image that lies where the label file or list `source` would have it."""
+def proximity(image: str, source: str) -> tuple[int, int, bool]:
+    """Score how well an image's folder matches that of the label file or list `source`."""
     (image_folder, image_stem, _), (folder, stem, _) = split_path(image), split_path(source)
     return _folder_likeness(image_folder, folder, "" if stem == image_stem else stem)
 

@@ -16,11 +16,11 @@ from halfstep.data.readers.file_index import stamp
 from halfstep.errors import InputError
 from halfstep.files import cache_folder, replacing
 
-FEWEST_IMAGES = 1_000  # Fewer are read in a moment.
+MIN_IMAGES = 1_000  # Fewer are read in a moment.
 
 
 def load_cached(key: object) -> DetectionDataset | None:
-    """None unless every file that it was read from is unchanged."""
+    """Return the cached dataset, or None if any file that it was read from has changed."""
     with (
         suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, InputError),
         np.load(_file(key), allow_pickle=False) as saved,
@@ -42,7 +42,7 @@ def load_cached(key: object) -> DetectionDataset | None:
 
 
 def save_cached(key: object, dataset: DetectionDataset, stamps: dict[str, str]) -> None:
-    if sum(map(len, dataset.splits.values())) < FEWEST_IMAGES:
+    if sum(map(len, dataset.splits.values())) < MIN_IMAGES:
         return
     header = vars(dataset) | {"splits": list(dataset.splits), "stamps": stamps}
     arrays: dict[str, Any] = {"header": np.array(json.dumps(header))}

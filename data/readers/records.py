@@ -1,4 +1,4 @@
-"""What the format readers hand on: each image's objects, as its label file states them."""
+"""The output of the format readers: each image's objects, as its label file states them."""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from halfstep.data.readers.file_index import kinship
+from halfstep.data.readers.file_index import proximity
 from halfstep.errors import InputError, bulleted
 
 
@@ -28,7 +28,7 @@ class Record(NamedTuple):
 
 
 @dataclass
-class Reading:
+class ParsedLabels:
     title: str
     place_word: str  # what a box's `place` is
     in_fractions: bool = False  # of the image's size, rather than in pixels
@@ -39,15 +39,15 @@ class Reading:
     notes: list[str] = field(default_factory=list)
 
     @contextmanager
-    def noting_problems(self) -> Iterator[None]:
-        """So that one pass finds them all."""
+    def collecting_problems(self) -> Iterator[None]:
+        """Collect an InputError instead of raising it, so that one pass finds every problem."""
         try:
             yield
         except InputError as problem:
             self.problems.append(str(problem))
 
-    def drop_rivals(self) -> None:
-        """Where two label files claim one image, the farther has usually lost its own namesake."""
+    def drop_conflicts(self) -> None:
+        """Keep the nearer of two label files that claim one image, and report the other."""
         owners: dict[str, Record] = {}
         for record in self.records:
             owner = owners.setdefault(record.image, record)
@@ -55,7 +55,7 @@ class Reading:
                 continue
             pair = (owner, record)
             owners[record.image], rival = sorted(
-                pair, key=lambda each: kinship(each.image, each.source), reverse=True
+                pair, key=lambda each: proximity(each.image, each.source), reverse=True
             )
             self.problems.append(
                 f"{rival.source}: its image is missing, or it describes {rival.image} as "
@@ -69,18 +69,18 @@ class Reading:
         count, listing = len(self.problems), bulleted(self.problems)
         if not skip_bad:
             raise InputError(
-                f"{root}: {count:,} problem{'s' * (count > 1)} to mend, or to leave out with "
-                f"data.skip_bad=true:\n{listing}"
+                f"{root}: {count:,} {'problems' if count > 1 else 'problem'} to fix, or to leave "
+                f"out with data.skip_bad=true:\n{listing}"
             )
         self.notes.append(f"Skipped as bad (data.skip_bad): {count:,}.\n{listing}")
 
-    def count(self, finding: str, files: list[str]) -> None:
+    def count(self, message: str, files: list[str]) -> None:
         if files:
-            self.notes.append(f"{finding}: {len(files):,} (first: {files[0]}).")
+            self.notes.append(f"{message}: {len(files):,} (first: {files[0]}).")
 
 
 def finite_number(value: object) -> float | None:
-    """From a number or its text, which may have a decimal comma."""
+    """Parse a number, which may have a decimal comma. Return None unless it is finite."""
     if isinstance(value, str) and "," in value:
         whole, _, part = value.strip().partition(",")
         if len(part) == 3 and whole.lstrip("+-0"):  # 1,234 could be either of two numbers.

@@ -1,55 +1,53 @@
-"""Pascal VOC: one XML file an image."""
+"""Pascal VOC: one XML file per image."""
 
 import re
-from xml.etree.ElementTree import Element, ParseError, fromstring
+from xml.etree.ElementTree import Element, ParseError
+
+from bs4.dammit import EncodingDetector
+from defusedxml import DefusedXmlException
+from defusedxml.ElementTree import fromstring
 
 from halfstep.class_names import clean_name
 from halfstep.data.dataset import DIFFICULT, NORMAL
 from halfstep.data.readers.file_index import FileIndex, nearest, split_path, written_parts
-from halfstep.data.readers.records import Box, Reading, Record, finite_number
+from halfstep.data.readers.records import Box, ParsedLabels, Record, finite_number
 from halfstep.errors import InputError
 from halfstep.text_files import decode, read_bytes
 
-_MOST_BYTES = 2**24
-_MOST_DEPTH = 100
+_MAX_BYTES = 2**24
+_MAX_DEPTH = 100
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _KINDS = dict.fromkeys(("1", "1.0", "true", "yes"), DIFFICULT)
 _KINDS |= dict.fromkeys(("0", "0.0", "false", "no", "", "unspecified"), NORMAL)
-_DECLARED_ENCODING = re.compile(rb"<\?xml[^>]{0,99}encoding\s*=\s*[\"']([\w.-]+)")
-_DECLARATION = re.compile(r"\s*<\?xml[^>]*>")
 _UNUSUAL_TAGS = re.compile(r"xmlns|<[a-z]*[A-Z]")
 
 
-def read_voc(index: FileIndex) -> Reading:
-    reading = Reading("Pascal VOC", "object")
+def read_voc(index: FileIndex) -> ParsedLabels:
+    parsed = ParsedLabels("Pascal VOC", "object")
     for file in index.files(".xml"):
-        with reading.noting_problems():
+        with parsed.collecting_problems():
             root = _parse(file)
             if root.tag == "annotation":
-                reading.records.append(_to_record(root, file, index))
-    return reading
+                parsed.records.append(_to_record(root, file, index))
+    return parsed
 
 
 def _parse(file: str) -> Element:
-    raw = read_bytes(file, _MOST_BYTES)
-    # Editors change the encoding without changing the declaration, so it is only a fallback.
-    declared = _DECLARED_ENCODING.search(raw, 0, 200)
-    text = decode(raw, declared[1].decode() if declared else None)
-    if declaration := _DECLARATION.match(text):
-        text = "\n" * declaration[0].count("\n") + text[declaration.end() :]
-    # The parser gets this very text, so no encoding can hide an entity from the check.
-    if "<!ENTITY" in text or "\0" in text:
-        raise InputError(f"{file}: declares XML entities, or is not text. Remove its DOCTYPE.")
+    raw = read_bytes(file, _MAX_BYTES)
+    # Editors change the encoding without changing the declaration, so UTF-8 is still tried first.
+    text = decode(raw, EncodingDetector.find_declared_encoding(raw))
     try:
-        root = fromstring(text)
+        root: Element = fromstring(text.lstrip())
+    except DefusedXmlException:
+        raise InputError(f"{file}: declares XML entities. Remove its DOCTYPE.") from None
     except (ParseError, ValueError) as error:
         raise InputError(f"{file}: not well-formed XML ({error}). Repair or remove it.") from None
     level = [root]
-    for _ in range(_MOST_DEPTH):
+    for _ in range(_MAX_DEPTH):
         if not (level := [child for element in level for child in element if len(child)]):
             break
     else:
-        raise InputError(f"{file}: is nested past the limit of {_MOST_DEPTH} levels.")
+        raise InputError(f"{file}: is nested past the limit of {_MAX_DEPTH} levels.")
     if _UNUSUAL_TAGS.search(text):
         for element in root.iter():
             element.tag = element.tag.rpartition("}")[2].lower()

@@ -14,6 +14,7 @@ from halfstep.config.datasets import ImageData
 from halfstep.config.tools import CheckConfig
 from halfstep.data.dataset import DetectionDataset, Split
 from halfstep.data.image_sets import ImageDataset, ImageSplit
+from halfstep.data.readers.class_folders import NoImagesError
 from halfstep.data.readers.detection import NoLabelsError
 from halfstep.engine.run_files import make_report_folder
 from halfstep.errors import InputError, bulleted
@@ -89,9 +90,8 @@ def _read(config: CheckConfig) -> DetectionDataset | ImageDataset:
                 ImageData(name="images", **shared), to_train=True, decode=True
             )
         except InputError as error:
-            raise (
-                no_labels if "holds no images" in str(error) or "is a file" in str(error) else error
-            ) from None
+            is_unusable = isinstance(error, NoImagesError) or "is a file" in str(error)
+            raise (no_labels if is_unusable else error) from None
         if not dataset.classes:
             dataset.notes.append("No labels were found, so only model=moco can train on this.")
         return dataset

@@ -20,7 +20,7 @@ def test_our_own_split_is_stratified(tmp_path):
     assert dataset.classes == ["cat", "emu", "train"]
     assert dataset.val.labels.tolist() == [0, 0, 0, 0, 2]
     assert len(dataset.train) == 21
-    assert "lying in no class: 1" in dataset.notes[0]
+    assert "in no class folder: 1" in dataset.notes[0]
 
 
 def test_a_flat_folder_is_unlabelled(tmp_path):
