@@ -19,10 +19,10 @@ from halfstep.commands.train import set_up_hardware
 from halfstep.config.arguments import parse_arguments
 from halfstep.config.request import read_request
 from halfstep.config.section import chosen
-from halfstep.data.loader import load
-from halfstep.engine.checkpoint_folder import CheckpointFolder
-from halfstep.engine.checkpoints import Checkpoints, SavePolicy
-from halfstep.engine.metrics_log import MetricsLog, read_rows
+from halfstep.data.loader import load_batches
+from halfstep.engine.checkpoint.folder import CheckpointFolder
+from halfstep.engine.checkpoint.saver import CheckpointSaver, SavePolicy
+from halfstep.engine.logging.metrics_log import MetricsLog, read_rows
 from halfstep.engine.progress import Progress
 from halfstep.engine.update import Updater
 
@@ -43,7 +43,10 @@ def _updating(bench: Bench, *keys: str) -> tuple[Updater, Callable[[], float]]:
     set_up_hardware(config)
     workload = prepare_workload(config)
     updater = build_updater(config, workload.model, build_plan(config, workload.order))
-    (batch,), steps = load(workload.training, range(1), workers=0, device=updater.device), count()
+    (batch,), steps = (
+        load_batches(workload.training, range(1), workers=0, device=updater.device),
+        count(),
+    )
     for step in (next(steps), next(steps)):
         updater.update(batch, step)
     return updater, lambda: seconds_of(lambda: updater.update(batch, next(steps)))
@@ -112,7 +115,7 @@ def saving(bench: Bench) -> Iterator[Row]:
     def state() -> dict[str, object]:
         return {name: part.state_dict() for name, part in updater.stateful().items()}
 
-    checkpoints = Checkpoints(
+    checkpoints = CheckpointSaver(
         CheckpointFolder(folder), SavePolicy(step_intervals=(1,)), progress, state
     )
 

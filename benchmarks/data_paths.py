@@ -24,7 +24,7 @@ from halfstep.config.request import read_request
 from halfstep.config.section import chosen
 from halfstep.data.dataset import ImageFiles, Objects, Split
 from halfstep.data.image_files import Size
-from halfstep.data.loader import load
+from halfstep.data.loader import load_batches
 from halfstep.data.readers.detection import Source, read_detection
 from halfstep.models.average_precision import average_precision
 from halfstep.models.detector import Detections
@@ -59,7 +59,7 @@ def augmenting(bench: Bench) -> Iterator[Row]:
         bench.pick(5, 1),
         partial(
             views_per_cpu_second,
-            lambda: list(load(workload.training, steps, workers=0, device=_CPU)),
+            lambda: list(load_batches(workload.training, steps, workers=0, device=_CPU)),
         ),
         partial(
             views_per_cpu_second, lambda: [transform(image) for image in images * 2 * len(steps)]
@@ -175,7 +175,9 @@ def _workers_memory(root: str) -> list[float]:
     ]
     workload = prepare_workload(chosen(read_request(parse_arguments(keys)).new_run))
     steps, readings = workload.order.steps_per_epoch, []
-    for step, _ in enumerate(load(workload.training, range(steps + 8), workers=2, device=_CPU)):
+    for step, _ in enumerate(
+        load_batches(workload.training, range(steps + 8), workers=2, device=_CPU)
+    ):
         if step in (steps // 10, steps):
             lines = [
                 line

@@ -12,7 +12,7 @@ from halfstep.data.image_files import Size
 from halfstep.data.shapes import generate_shapes
 from halfstep.data.textures import generate_textures
 
-_MOST_LINKS = 30_000  # to one file
+_MAX_LINKS = 30_000  # to one file
 _BOXES_PER_IMAGE = 860 / 118  # COCO's
 
 
@@ -72,8 +72,8 @@ def write_coco_index(root: Path, images: int) -> Path:
     (root / "annotations").mkdir()
     for number in range(images):
         file = root / "train2017" / f"{number:012}.jpg"
-        if number % _MOST_LINKS:
-            os.link(file.with_stem(f"{number - number % _MOST_LINKS:012}"), file)
+        if number % _MAX_LINKS:
+            os.link(file.with_stem(f"{number - number % _MAX_LINKS:012}"), file)
         else:
             Image.new("RGB", (64, 48), "teal").save(file)
     boxes = np.random.default_rng(0).uniform(2, 22, (round(images * _BOXES_PER_IMAGE), 4)).round(2)

@@ -16,7 +16,7 @@ from benchmarks.generated_files import write_shapes, write_textures, write_yolo
 from benchmarks.loops import WARM_UP_SHARE
 from benchmarks.measuring import REPOSITORY, Bench, Row, in_turn, run_module
 from halfstep.data.readers.detection import Source, read_detection
-from halfstep.engine.metrics_log import read_rows
+from halfstep.engine.logging.metrics_log import read_rows
 
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 _AP50_TO_REACH = 0.55

@@ -24,11 +24,13 @@ _STEPS_PER_SCALE = 10
 class TrainingBatches:
     augmenter: Augmenter
     order: Order
-    other_scales: Sequence[Canvas] = ()  # for multi-scale training, the canvases to draw from
+    multiscale_canvases: Sequence[
+        Canvas
+    ] = ()  # for multi-scale training, the canvases to draw from
 
     def __getitem__(self, step: int) -> dict[str, Tensor]:
         """`images` (N, H, W, 3) uint8, `colour_maps` (N, 3, 4), and padded `boxes` and `labels`."""
-        canvases = self.other_scales or [self.augmenter.images.canvas]
+        canvases = self.multiscale_canvases or [self.augmenter.images.canvas]
         canvas = canvases[
             int(self.order.batch_generator(step // _STEPS_PER_SCALE).integers(len(canvases)))
         ]

@@ -38,7 +38,7 @@ class Canvas:
         shape = np.array([[self.width, self.height]])
         return replace(self.for_images(shape, longest, stride, "letterbox"), resize=self.resize)
 
-    def other_scales(self, stride: int) -> list["Canvas"]:
+    def multiscale_canvases(self, stride: int) -> list["Canvas"]:
         """List multi-scale canvases, 0.7 to 1.4 times this size (darknet's 320 to 608 for 416)."""
         steps = max(self.width, self.height) / stride
         sizes = range(math.ceil(steps / _MAX_RESCALING), round(steps * _MAX_RESCALING + 0.5) + 1)

@@ -42,7 +42,7 @@ class FittedImages:
     def total_bytes(self) -> int:
         return int(self._offsets[-1])
 
-    def keep_in_memory(self) -> None:
+    def cache_in_memory(self) -> None:
         """Cache the images in one array, which forked workers share."""
         self._cache = self.decode_all()
 

@@ -40,7 +40,7 @@ class StoredImages:
         self._shape = (len(split), side, side, 3)
         self._resident: Tensor | None = None
 
-    def keep_on(self, device: torch.device) -> None:
+    def cache_on(self, device: torch.device) -> None:
         self._resident = torch.from_numpy(self._fitted.decode_all()).view(self._shape).to(device)
 
     def request(self, indices: NDArray[np.int64]) -> dict[str, Tensor]:

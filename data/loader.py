@@ -30,7 +30,7 @@ class FinishedOnDevice(Protocol):
         """Turn what was built on the host, now on the device, into the batch."""
 
 
-def load(
+def load_batches(
     batches: Batches, numbers: range, *, workers: int, device: torch.device
 ) -> Generator[dict[str, Tensor], None, None]:
     """Yield the batches with those numbers, in order. Closing the generator ends the workers."""

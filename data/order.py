@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from halfstep.shares import boundary
+from halfstep.shards import shard_start
 
 _ORDER_STREAM, _SAMPLE_STREAM, _BATCH_STREAM = 1, 2, 3
 
@@ -24,7 +24,7 @@ class Order:
     batch_size: int
     seed: int
     rank: int = 0
-    processes: int = 1
+    world_size: int = 1
 
     @property
     def steps_per_epoch(self) -> int:
@@ -33,7 +33,7 @@ class Order:
     def indices(self, step: int) -> NDArray[np.int64]:
         """Return this process's shard of the batch, which may be empty."""
         whole = self.whole_batch(step)
-        start, end = (boundary(len(whole), self.rank + each, self.processes) for each in (0, 1))
+        start, end = (shard_start(len(whole), self.rank + each, self.world_size) for each in (0, 1))
         return whole[start:end]
 
     def whole_batch(self, step: int) -> NDArray[np.int64]:

@@ -8,8 +8,8 @@ from itertools import pairwise
 import torch
 
 from halfstep.engine.contract import Batch
-from halfstep.engine.processes import ALONE, Processes, SharedError
-from halfstep.shares import boundary
+from halfstep.engine.distributed.processes import SINGLE_PROCESS, Processes, SharedError
+from halfstep.shards import shard_start
 
 log = logging.getLogger(__name__)
 
@@ -40,17 +40,18 @@ def batch_length(batch: Batch) -> int:
     return len(next(iter(batch.values()), ()))
 
 
-def cut(
+def split_microbatches(
     batch: Batch,
     count: int,
     device: torch.device,
     samples: int | None = None,
-    processes: Processes = ALONE,
+    processes: Processes = SINGLE_PROCESS,
 ) -> MicroBatches:
     """`count` near-equal parts of this process's share, less empty ones, on the device."""
     places = range(processes.rank * count, (processes.rank + 1) * count + 1)
     cuts = [
-        boundary(samples or batch_length(batch), place, processes.count * count) for place in places
+        shard_start(samples or batch_length(batch), place, processes.world_size * count)
+        for place in places
     ]
     batch = {name: tensor.to(device, non_blocking=True) for name, tensor in batch.items()}
     return {

@@ -12,21 +12,21 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
-from halfstep.engine.accumulation import batch_length, cut
+from halfstep.engine.accumulation import batch_length, split_microbatches
 from halfstep.engine.batch_norm import accept_single_values
 from halfstep.engine.buffers import BufferSnapshot
 from halfstep.engine.contract import Batch, Model
-from halfstep.engine.device import place
+from halfstep.engine.device import to_device
 from halfstep.engine.diagnosis import watch_layers
-from halfstep.engine.gradients import seed_draws
+from halfstep.engine.gradients import seed_generators
 from halfstep.engine.keep_fp32 import keep_in_fp32
 from halfstep.engine.precision import Precision, PrecisionName
 
-FP16_LARGEST = 65_504.0
-_LEAST_HEADROOM = 4  # Activations grow as training goes on.
+FP16_MAX = 65_504.0
+_MIN_HEADROOM = 4  # Activations grow as training goes on.
 _LOWEST_SCALE = 2.0**-4
 # A layer is starved when most of its gradient is lost, and what is left points elsewhere.
-_MOST_UNDERFLOW, _LEAST_AGREEMENT = 0.5, 0.9
+_MAX_UNDERFLOW, _MIN_AGREEMENT = 0.5, 0.9
 
 
 class Setting(NamedTuple):
@@ -52,23 +52,23 @@ class Pass:
     first_bad: str | None = None
 
     @property
-    def starved(self) -> list[str]:
+    def underflowing(self) -> list[str]:
         return [
             name
             for name, layer in self.layers.items()
-            if layer.underflow > _MOST_UNDERFLOW and (layer.agreement or 0) < _LEAST_AGREEMENT
+            if layer.underflow > _MAX_UNDERFLOW and (layer.agreement or 0) < _MIN_AGREEMENT
         ]
 
     @property
     def is_healthy(self) -> bool:
-        return not self.first_bad and not self.starved
+        return not self.first_bad and not self.underflowing
 
 
 class Auditor:
     def __init__(
         self, model: Model, batches: Sequence[Batch], device: torch.device, splits: int, seed: int
     ) -> None:
-        place(model.train(), device)
+        to_device(model.train(), device)
         accept_single_values(model)
         self._model, self._batches, self._device = model, batches, device
         self._splits, self._seed = splits, seed
@@ -99,7 +99,7 @@ class Auditor:
 
     def at_risk(self, failed: Pass) -> list[str]:
         """The first layer to fail, and those with weights that meet values near fp16's limit."""
-        limit = FP16_LARGEST / _LEAST_HEADROOM
+        limit = FP16_MAX / _MIN_HEADROOM
         return [
             name
             for name, layer in self.exact.layers.items()
@@ -123,8 +123,8 @@ class Auditor:
                 if not list(module.children()):
                     hooks.enter_context(module.register_forward_hook(partial(record, name)))
             for number, batch in enumerate(self._batches):
-                for at, part in cut(batch, self._splits, self._device).items():
-                    seed_draws(self._device, self._seed, number, at)
+                for at, part in split_microbatches(batch, self._splits, self._device).items():
+                    seed_generators(self._device, self._seed, number, at)
                     with precision.autocast():
                         total = torch.stack(list(model.losses(part).sums.values())).sum()
                     if not findings and not total.isfinite():

@@ -13,7 +13,7 @@ from halfstep.errors import first_line
 log = logging.getLogger(__name__)
 
 CompileMode = bool | Literal["reduce-overhead"]
-_MOST_VARIANTS = 256  # of each compiled function: frozen sets × canvases × micro-batch sizes
+_MAX_VARIANTS = 256  # of each compiled function: frozen sets × canvases × micro-batch sizes
 
 
 class CompiledLosses:
@@ -36,7 +36,7 @@ class CompiledLosses:
         if self._compiled is None:
             return self._model.losses(batch)
         with (
-            torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS),
+            torch._dynamo.config.patch(recompile_limit=_MAX_VARIANTS),
             # The backward pass is traced now, under autocast, which would put the gradients of
             # fp32 regions in half. The engine runs it outside of autocast.
             torch._functorch.config.patch(backward_pass_autocast="off"),
@@ -54,7 +54,7 @@ class CompiledLosses:
         losses = compiled(batch)
         return losses._replace(carry=None if losses.carry is None else losses.carry.clone())
 
-    def give_up_after(self, error: Exception) -> bool:
+    def fall_back_after(self, error: Exception) -> bool:
         """Whether the error is the compiler's, in which case the losses now run uncompiled."""
         if self._compiled is None or not type(error).__module__.startswith(
             ("torch._dynamo", "torch._inductor")

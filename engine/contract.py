@@ -65,9 +65,9 @@ class Evaluation(NamedTuple):
 
 
 class Evaluator(Protocol):
-    """Keeps no state, so that findings can come from any batch in any process."""
+    """Keeps no state, so that outputs can come from any batch in any process."""
 
-    def add(self, model: Model, batch: Batch) -> Any:
-        """One batch's findings. Runs under autocast and no_grad, in evaluation mode."""
+    def evaluate_batch(self, model: Model, batch: Batch) -> Any:
+        """One batch's outputs. Runs under autocast and no_grad, in evaluation mode."""
 
-    def result(self, findings: list[Any]) -> Evaluation: ...
+    def result(self, outputs: list[Any]) -> Evaluation: ...

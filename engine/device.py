@@ -10,8 +10,8 @@ import sys
 import torch
 from torch import nn
 
-from halfstep.engine.cpu_convolutions import adapt_convolutions
-from halfstep.engine.processes import is_launched
+from halfstep.engine.cpu.convolutions import adapt_convolutions
+from halfstep.engine.distributed.processes import is_launched
 from halfstep.errors import InputError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's mallopt parameters
@@ -72,7 +72,7 @@ def describe_device(device: torch.device) -> str:
     return f"cpu ({threads} thread{'s' * (threads > 1)})"
 
 
-def set_up(device: torch.device, *, deterministic: bool) -> None:
+def set_up_device(device: torch.device, *, deterministic: bool) -> None:
     """Set the process-wide switches, whatever an earlier run left them at."""
     if device.type == "cpu":
         _keep_freed_memory()
@@ -84,7 +84,7 @@ def set_up(device: torch.device, *, deterministic: bool) -> None:
     torch.backends.cudnn.benchmark = not deterministic
 
 
-def place(model: nn.Module, device: torch.device) -> None:
+def to_device(model: nn.Module, device: torch.device) -> None:
     """Move a model to the device, with its 2-D kernels channels-last."""
     model.to(device)
     if device.type == "cpu":

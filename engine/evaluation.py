@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from halfstep.engine.accumulation import cut
+from halfstep.engine.accumulation import split_microbatches
 from halfstep.engine.contract import Batch, Evaluation, Evaluator, Model
-from halfstep.engine.gradients import seed_draws
+from halfstep.engine.distributed.processes import Processes
+from halfstep.engine.gradients import seed_generators
 from halfstep.engine.precision import Precision
-from halfstep.engine.processes import Processes
 
 
 def in_lockstep(
@@ -26,19 +26,19 @@ def in_lockstep(
     The processes meet before each round, so that they notice a failed one within a batch.
     `must_stop`, if given, is that meeting: it must give all processes the same answer.
     """
-    for first in range(0, total, processes.count):
+    for first in range(0, total, processes.world_size):
         number = first + processes.rank
         batch = next(batches) if number < total else None
-        if must_stop() if must_stop else processes.largest(0):
+        if must_stop() if must_stop else processes.all_reduce_max(0):
             return
         if batch is not None:
             yield number, batch
 
 
 @torch.no_grad()
-def gather_findings(
+def collect_outputs(
     model: Model,
-    evaluator: Evaluator,
+    evaluator: Evaluator[Any],
     batches: Iterable[tuple[int, Batch]],
     precision: Precision,
     seed: int,
@@ -46,31 +46,31 @@ def gather_findings(
 ) -> dict[int, list[Any]]:
     """By the batches' numbers. Each is cut into `splits` parts, to fit where training does."""
     model.eval()
-    findings = {}
+    outputs = {}
     for number, batch in batches:
-        seed_draws(precision.device, seed, number)  # A validation loss may sample.
-        parts = cut(batch, splits, precision.device)
+        seed_generators(precision.device, seed, number)  # A validation loss may sample.
+        parts = split_microbatches(batch, splits, precision.device)
         with precision.autocast():
-            findings[number] = [evaluator.add(model, part) for part in parts.values()]
-    return findings
+            outputs[number] = [evaluator.evaluate_batch(model, part) for part in parts.values()]
+    return outputs
 
 
-def score_findings(
-    own: dict[int, list[Any]], evaluator: Evaluator, processes: Processes, device: torch.device
+def score_outputs(
+    own: dict[int, list[Any]], evaluator: Evaluator[Any], processes: Processes, device: torch.device
 ) -> tuple[Evaluation, list[Any]]:
-    """The main process scores all findings, once. All get its result, and it alone the findings."""
-    findings = pool_findings(own, processes, device)
-    return processes.from_main(lambda: evaluator.result(findings)), findings
+    """The main process scores all outputs, once. All get its result, and it alone the outputs."""
+    outputs = gather_outputs(own, processes, device)
+    return processes.run_on_main(lambda: evaluator.result(outputs)), outputs
 
 
-def pool_findings(
+def gather_outputs(
     own: dict[int, list[Any]], processes: Processes, device: torch.device
 ) -> list[Any]:
-    """In the main process, every process's findings, as one process would have made them.
+    """In the main process, every process's outputs, as one process would have made them.
 
     That is in the same order, and on `device` if they were made there. The others get none.
     """
-    if processes.count > 1:
+    if processes.world_size > 1:
         sent = tree_map_only(Tensor, lambda x: x if x.device.type == "cpu" else _Sent(x.cpu()), own)
         shares = processes.gather_to_main(sent)
         shares = tree_map_only(_Sent, lambda each: each.tensor.to(device), shares)

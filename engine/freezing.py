@@ -20,7 +20,7 @@ class Stage(NamedTuple):
     lr_factor: float = 1.0
 
 
-class Release(NamedTuple):
+class Unfreeze(NamedTuple):
     """When a weight starts to learn, and how fast."""
 
     step: float = 0
@@ -43,13 +43,13 @@ class Freezer:
         self._model = model
         self._warmup_steps = warmup_steps
         self._weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.releases = dict.fromkeys(self._weights, Release())
+        self.unfreezes = dict.fromkeys(self._weights, Unfreeze())
         # Where stages overlap, the one that ends last wins.
         for stage in sorted(stages, key=lambda stage: stage.until_step):
             for pattern in stage.patterns:
                 for name in select(model, pattern, "freeze") & self._weights.keys():
-                    self.releases[name] = Release(stage.until_step, stage.lr_factor)
-        self._boundaries = sorted({release.step for release in self.releases.values()})
+                    self.unfreezes[name] = Unfreeze(stage.until_step, stage.lr_factor)
+        self._boundaries = sorted({release.step for release in self.unfreezes.values()})
         if self._boundaries[0] > 0:
             raise InputError(
                 "freeze: every weight starts frozen. Leave some, such as the head, out."
@@ -62,7 +62,7 @@ class Freezer:
         phase = sum(step >= boundary for boundary in self._boundaries)
         if phase == self._phase and self._model.training:
             return False
-        frozen = {name for name, release in self.releases.items() if step < release.step}
+        frozen = {name for name, release in self.unfreezes.items() if step < release.step}
         for name, weight in self._weights.items():
             weight.requires_grad_(name not in frozen)
         self.trainable = [weight for weight in self._weights.values() if weight.requires_grad]
@@ -80,14 +80,14 @@ class Freezer:
 
     def continue_from(self, step: int, earlier_releases: Mapping[str, float]) -> None:
         """When a resumed run changes the stages, a weight that they free is released now."""
-        for name, release in self.releases.items():
+        for name, release in self.unfreezes.items():
             if release.step <= step:
-                self.releases[name] = release._replace(step=min(earlier_releases[name], step))
+                self.unfreezes[name] = release._replace(step=min(earlier_releases[name], step))
 
-    def release_steps(self) -> dict[str, float]:
-        return {name: release.step for name, release in self.releases.items()}
+    def unfreeze_steps(self) -> dict[str, float]:
+        return {name: release.step for name, release in self.unfreezes.items()}
 
-    def lr_factor(self, release: Release, step: int) -> float:
+    def lr_factor(self, release: Unfreeze, step: int) -> float:
         """Released weights warm up, since their optimizer state starts empty."""
         if release.step == 0:
             return release.lr_factor

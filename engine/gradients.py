@@ -11,15 +11,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from halfstep.engine.accumulation import Accumulation, MicroBatches, cut
+from halfstep.engine.accumulation import Accumulation, MicroBatches, split_microbatches
 from halfstep.engine.buffers import BufferSnapshot
 from halfstep.engine.contract import Batch, Losses
 from halfstep.engine.device import is_out_of_memory, release_memory
-from halfstep.engine.pooling import Pool, Tally
+from halfstep.engine.distributed.processes import Processes
+from halfstep.engine.distributed.reduction import PassTotals, Reducer
+from halfstep.engine.logging.timings import Timings
 from halfstep.engine.precision import Precision
-from halfstep.engine.processes import Processes
 from halfstep.engine.sam import Sam
-from halfstep.engine.timings import Timings
 from halfstep.errors import first_line
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Gradients:
     timings: Timings
 
     def __post_init__(self) -> None:
-        self._pool = Pool(self.processes, self.buffers, self.precision.device)
+        self._pool = Reducer(self.processes, self.buffers, self.precision.device)
 
     def attempt(
         self,
@@ -59,11 +59,11 @@ class Gradients:
         scale: float,
     ) -> Attempt | None:
         """For this process's share of a batch of `samples`. None if memory runs out in any."""
-        first, second, ascent_norms = Tally(), Tally(), []
+        first, second, ascent_norms = PassTotals(), PassTotals(), []
 
-        def accumulate(parts: MicroBatches, tally: Tally) -> None:
+        def accumulate(parts: MicroBatches, tally: PassTotals) -> None:
             for place, part in parts.items():
-                seed_draws(self.precision.device, self.seed, step, place)
+                seed_generators(self.precision.device, self.seed, step, place)
                 with self.timings.measure("forward"), self.precision.autocast():
                     losses = losses_of(part)
                 with self.timings.measure("backward"):
@@ -82,7 +82,7 @@ class Gradients:
             with self.sam.ascent(weights):
                 self._noting_out_of_memory(first, partial(accumulate, parts, first))
                 if self.sam.perturbations == 1:
-                    self._pool.add_up_gradients(weights)
+                    self._pool.all_reduce_gradients(weights)
             if parts:
                 self._noting_out_of_memory(first, partial(accumulate_uphill, self.sam, parts))
 
@@ -93,7 +93,7 @@ class Gradients:
         norms = self._pool.stack(_norm(gradients_of(weights)), _norm(self.buffers.watched()))
         return self._interpret(torch.cat([totals, norms]).tolist(), scale, carried)
 
-    def _noting_out_of_memory(self, tally: Tally, run_pass: Callable[[], None]) -> None:
+    def _noting_out_of_memory(self, tally: PassTotals, run_pass: Callable[[], None]) -> None:
         """Running out of memory is noted, not raised, since the other processes must be told."""
         try:
             run_pass()
@@ -108,9 +108,11 @@ class Gradients:
 
     def _split(self, batch: Batch, samples: int) -> list[MicroBatches]:
         """This process's micro-batches, in groups that share one SAM perturbation."""
-        groups = max(1, self.sam.perturbations // self.processes.count) if self.sam else 1
+        groups = max(1, self.sam.perturbations // self.processes.world_size) if self.sam else 1
         per_group = math.ceil(self.accumulation.steps / groups)
-        parts = cut(batch, groups * per_group, self.precision.device, samples, self.processes)
+        parts = split_microbatches(
+            batch, groups * per_group, self.precision.device, samples, self.processes
+        )
         grouped: dict[int, MicroBatches] = {}
         for place, part in parts.items():
             grouped.setdefault(place // per_group, {})[place] = part
@@ -142,7 +144,7 @@ def gradients_of(weights: Sequence[Tensor]) -> list[Tensor]:
     return [weight.grad for weight in weights if weight.grad is not None]
 
 
-def seed_draws(device: torch.device, *position: int) -> None:
+def seed_generators(device: torch.device, *position: int) -> None:
     """Key the default generators by position, so that draws need no saved state."""
     key = int.from_bytes(hashlib.blake2b(repr(position).encode(), digest_size=7).digest())
     torch.default_generator.manual_seed(key)  # torch.manual_seed is a hundred times slower.

@@ -7,20 +7,20 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from halfstep.engine.checkpoints import Checkpoints
+from halfstep.engine.checkpoint.saver import CheckpointSaver
 from halfstep.engine.contract import Batch, Evaluator
-from halfstep.engine.evaluation import gather_findings, in_lockstep, score_findings
-from halfstep.engine.processes import SharedError
+from halfstep.engine.distributed.processes import SharedError
+from halfstep.engine.evaluation import collect_outputs, in_lockstep, score_outputs
+from halfstep.engine.logging.reporter import Reporter
+from halfstep.engine.logging.timings import WAITING
 from halfstep.engine.progress import Plan, Progress
-from halfstep.engine.reporter import Reporter
 from halfstep.engine.signals import StopRequest
-from halfstep.engine.timings import WAITING
 from halfstep.engine.update import Updater
 from halfstep.errors import first_line
 
 log = logging.getLogger(__name__)
 
-MOST_SKIPS_IN_A_ROW = 10
+MAX_SKIPS_IN_A_ROW = 10
 
 BatchStream = Generator[Batch, None, None]
 
@@ -35,20 +35,20 @@ class Loop:
     training_batches: Callable[[range], BatchStream]  # for the updates that follow those steps
     validation_batches: Callable[[range], BatchStream]
     validation_length: int
-    evaluator: Evaluator | None
+    evaluator: Evaluator[Any] | None
     plan: Plan
     progress: Progress
-    checkpoints: Checkpoints
+    checkpoints: CheckpointSaver
     reporter: Reporter
     stop: StopRequest
-    findings: list[Any] = field(default_factory=list)  # of the latest evaluation, on rank 0
+    outputs: list[Any] = field(default_factory=list)  # of the latest evaluation, on rank 0
 
     def run(self) -> None:
         """Train until the plan's last step or a stop request, and save."""
         try:
             self._train()
         except Exception:
-            if self.updater.is_whole:
+            if self.updater.is_consistent:
                 self._save_after_failure()
             raise
         finally:
@@ -81,9 +81,9 @@ class Loop:
                 outcome = self.updater.update(batch, progress.step, plan.samples_at(progress.step))
                 progress.count_update(skipped=outcome.skipped_for is not None)
                 self.reporter.updated(batch, outcome, lr)
-                if outcome.skipped_for and progress.skipped_in_a_row % MOST_SKIPS_IN_A_ROW == 0:
+                if outcome.skipped_for and progress.skipped_in_a_row % MAX_SKIPS_IN_A_ROW == 0:
                     raise NonFiniteError(
-                        f"{MOST_SKIPS_IN_A_ROW} updates in a row were skipped. Values first go "
+                        f"{MAX_SKIPS_IN_A_ROW} updates in a row were skipped. Values first go "
                         f"non-finite in {outcome.skipped_for}."
                     )
 
@@ -95,22 +95,20 @@ class Loop:
             return
         model = updater.ema.model if updater.ema else updater.model
         # Whole batches are dealt out, so that no sample is padded in or counted twice.
-        numbers = range(processes.rank, self.validation_length, processes.count)
+        numbers = range(processes.rank, self.validation_length, processes.world_size)
         with closing(self.validation_batches(numbers)) as batches:
             numbered = in_lockstep(batches, self.validation_length, processes, self._must_stop)
-            parts = updater.accumulation.steps * processes.count
-            own = gather_findings(
+            parts = updater.accumulation.steps * processes.world_size
+            own = collect_outputs(
                 model, self.evaluator, numbered, updater.precision, updater.seed, parts
             )
         if not self._must_stop():
-            evaluation, self.findings = score_findings(
-                own, self.evaluator, processes, updater.device
-            )
+            evaluation, self.outputs = score_outputs(own, self.evaluator, processes, updater.device)
             self.reporter.evaluated(evaluation)
             self.progress.count_evaluation(evaluation)
 
     def _must_stop(self) -> bool:
         """A signal to any process stops all at the same step."""
-        if number := self.updater.processes.largest(self.stop.signal or 0):
+        if number := self.updater.processes.all_reduce_max(self.stop.signal or 0):
             self.stop.signal = signal.Signals(number)
         return bool(number)

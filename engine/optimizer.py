@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
-from halfstep.engine.freezing import Freezer, Release
+from halfstep.engine.freezing import Freezer, Unfreeze
 from halfstep.engine.schedule import Schedule
 
 
@@ -32,12 +32,12 @@ class Optimizer:
         self._settings = settings
         self._schedule = schedule
         self._freezer = freezer
-        self._weights = {name: model.get_parameter(name) for name in freezer.releases}
+        self._weights = {name: model.get_parameter(name) for name in freezer.unfreezes}
         self._state: dict[Tensor, dict[str, Tensor]] = {}
-        self._groups: dict[tuple[Release, bool], list[Tensor]] = {}
+        self._groups: dict[tuple[Unfreeze, bool], list[Tensor]] = {}
         for name, weight in self._weights.items():
             decays = weight.ndim > 1  # kernels, but no biases or norm weights
-            self._groups.setdefault((freezer.releases[name], decays), []).append(weight)
+            self._groups.setdefault((freezer.unfreezes[name], decays), []).append(weight)
 
     def lr(self, step: int) -> float:
         return self._settings.lr * self._schedule.factor(step)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from halfstep.engine.cpu_half import RoundedProducts, has_fast_kernels
+from halfstep.engine.cpu.half import RoundedProducts, has_fast_kernels
 from halfstep.errors import InputError
 
 PrecisionName = Literal["fp32", "fp16", "bf16"]

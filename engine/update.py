@@ -14,14 +14,14 @@ from halfstep.engine.compiling import CompiledLosses, CompileMode
 from halfstep.engine.contract import Batch, Losses, Model
 from halfstep.engine.device import release_memory
 from halfstep.engine.diagnosis import watch_layers
+from halfstep.engine.distributed.processes import SINGLE_PROCESS, Processes
 from halfstep.engine.ema import Ema
 from halfstep.engine.freezing import Freezer
 from halfstep.engine.gradients import Attempt, Gradients, gradients_of
+from halfstep.engine.logging.timings import Timings
 from halfstep.engine.optimizer import Optimizer
 from halfstep.engine.precision import LossScale, Precision
-from halfstep.engine.processes import ALONE, Processes
 from halfstep.engine.sam import Sam
-from halfstep.engine.timings import Timings
 
 
 class Outcome(NamedTuple):
@@ -46,12 +46,12 @@ class Updater:
     sam: Sam | None = None
     clip_norm: float | None = None
     compile: CompileMode = False
-    processes: Processes = ALONE
+    processes: Processes = SINGLE_PROCESS
     timings: Timings = field(default_factory=Timings)
 
     def __post_init__(self) -> None:
         self.device = self.precision.device
-        self.is_whole = True  # False while the state is half changed, and must not be saved
+        self.is_consistent = True  # False while the state is half changed, and must not be saved
         accept_single_values(self.model)
         self._buffers = BufferSnapshot(self.model)
         self._gradients = Gradients(
@@ -72,7 +72,7 @@ class Updater:
         With several processes, `batch` is this one's share of that many `samples`.
         """
         samples = samples or batch_length(batch)
-        self.is_whole = False
+        self.is_consistent = False
         if self.freezer.apply(step):
             self.optimizer.allocate(self.freezer.trainable)
         self._buffers.take()
@@ -87,7 +87,7 @@ class Updater:
 
             self._roll_back()
             if attempt is None:
-                self.accumulation.split_further(samples / self.processes.count)
+                self.accumulation.split_further(samples / self.processes.world_size)
                 release_memory(self.device)
             elif attempt.forward_is_finite and self.loss_scale and scale > self.loss_scale.floor:
                 scale = max(scale / 2, self.loss_scale.floor)
@@ -123,12 +123,12 @@ class Updater:
             )
         except Exception as error:
             self._roll_back()  # so that what a failing run saves is whole
-            if not self._losses.give_up_after(error):
+            if not self._losses.fall_back_after(error):
                 raise
         return self._attempt(losses_of, batch, samples, step, scale)
 
     def _commit(self, attempt: Attempt, step: int, scale: float) -> None:
-        self.is_whole = False
+        self.is_consistent = False
         factor = attempt.unscale
         if self.clip_norm is not None and attempt.gradient_norm > self.clip_norm:
             factor *= self.clip_norm / attempt.gradient_norm
@@ -142,18 +142,18 @@ class Updater:
             self.ema.update(step)
         if self.loss_scale:
             self.loss_scale.commit(scale)
-        self.is_whole = True
+        self.is_consistent = True
 
     def _roll_back(self) -> None:
         """Weights change last, so only buffers and gradients need undoing."""
-        self.is_whole = False
+        self.is_consistent = False
         self._buffers.restore()
         self._clear_gradients()
-        self.is_whole = True
+        self.is_consistent = True
 
     def _culprit(self, own_findings: list[str], failed: Attempt) -> str:
         """A forward pass's fault comes first, since it spoils the gradients in every process."""
-        findings = [each for found in self.processes.gather(own_findings) for each in found]
+        findings = [each for found in self.processes.all_gather(own_findings) for each in found]
         findings.sort(key=lambda finding: finding.startswith("the gradient"))
         bad_losses = [name for name, value in failed.losses.items() if not math.isfinite(value)]
         if bad_losses and (not findings or findings[0].startswith("the gradient")):

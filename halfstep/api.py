@@ -19,8 +19,8 @@ from halfstep.config.arguments import parse_arguments
 from halfstep.config.request import read_fit_request, read_request
 from halfstep.config.section import chosen
 from halfstep.config.tools import UsesModel, read_tool_config
+from halfstep.engine.checkpoint.run_files import read_summary
 from halfstep.engine.contract import Model
-from halfstep.engine.run_files import read_summary
 from halfstep.errors import InputError, RunError
 from halfstep.terminal import messages_on_console
 

@@ -26,7 +26,7 @@ def start_child(
     )
 
 
-def leave_with_parent() -> None:
+def exit_with_parent() -> None:
     """In a child: its standard input closes when the parent ends, however that happens."""
 
     def wait_for_the_end() -> None:

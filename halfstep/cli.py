@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from halfstep import __version__
-from halfstep.children import leave_with_parent
+from halfstep.children import exit_with_parent
 from halfstep.config.arguments import parse_arguments
 from halfstep.config.help import describe_command
 from halfstep.config.request import read_request
@@ -30,7 +30,7 @@ from halfstep.terminal import console, messages_on_console, show_error
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
-    leave_with_parent()
+    exit_with_parent()
     try:
         with messages_on_console():
             return _dispatch(sys.argv[1:] if arguments is None else arguments)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
-_MOST_LISTED = 100
+_MAX_LISTED = 100
 
 
 class _ReportedError(Exception):
@@ -26,9 +26,9 @@ def did_you_mean(word: str, options: Iterable[str]) -> str:
 
 def bulleted(items: Sequence[str]) -> str:
     """Indented lines, cut where more would not be read."""
-    lines = [f"  {item}" for item in items[:_MOST_LISTED]]
-    if len(items) > _MOST_LISTED:
-        lines.append(f"  and {len(items) - _MOST_LISTED:,} more")
+    lines = [f"  {item}" for item in items[:_MAX_LISTED]]
+    if len(items) > _MAX_LISTED:
+        lines.append(f"  and {len(items) - _MAX_LISTED:,} more")
     return "\n".join(lines)
 
 

@@ -11,7 +11,7 @@ PARTIAL_SUFFIX = ".partial"
 
 
 @contextmanager
-def replacing(target: Path, suffix: str = PARTIAL_SUFFIX) -> Iterator[Path]:
+def atomic_write(target: Path, suffix: str = PARTIAL_SUFFIX) -> Iterator[Path]:
     """Yield a path beside `target` to write; on success it is synced and takes `target`'s place."""
     partial = target.with_name(target.name + suffix)
     try:
@@ -34,7 +34,7 @@ def cache_folder() -> Path:
 
 
 def write_text(target: Path, text: str) -> None:
-    with replacing(target) as partial:
+    with atomic_write(target) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 

@@ -18,7 +18,7 @@ _ALL_AREAS = [0, 1e10]
 _IGNORED_AREA = -1  # Truth outside the area range is neither missed nor found, as VOC's difficult.
 
 
-class Findings(NamedTuple):
+class DetectionOutputs(NamedTuple):
     detections: dict[int, Detections]  # by the image's index
     loss_sum: float
     loss_count: float
@@ -30,16 +30,16 @@ class DetectionEvaluator:
     classes: Sequence[str]
     max_detections: int
 
-    def add(self, model: Model, batch: Batch) -> Findings:
+    def evaluate_batch(self, model: Model, batch: Batch) -> DetectionOutputs:
         assert isinstance(model, Detector)
-        outputs = model.look(batch)
+        outputs = model.forward_batch(batch)
         sums, count, _ = model.compare(outputs, batch["boxes"], batch["labels"])
         detections = model.detections(outputs, batch, _MIN_SCORE)
         by_index = dict(zip(batch["indices"].tolist(), detections, strict=True))
-        return Findings(by_index, float(sum(sums.values())), float(count))
+        return DetectionOutputs(by_index, float(sum(sums.values())), float(count))
 
-    def result(self, findings: list[Findings]) -> Evaluation:
-        by_batch, loss_sums, loss_counts = zip(*findings, strict=True)
+    def result(self, outputs: list[DetectionOutputs]) -> Evaluation:
+        by_batch, loss_sums, loss_counts = zip(*outputs, strict=True)
         found = {index: each for batch in by_batch for index, each in batch.items()}
         scores = average_precision(self.split, self.classes, found, self.max_detections)
         return scores._replace(loss=sum(loss_sums) / max(1.0, sum(loss_counts)))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 _EPSILON = 1e-7
-_MOST_LOG_GROWTH = math.log(1000 / 16)
+_MAX_LOG_GROWTH = math.log(1000 / 16)
 
 
 def from_centres(centres: Tensor, sizes: Tensor) -> Tensor:
@@ -27,7 +27,7 @@ def encode_offsets(boxes: Tensor, anchors: Tensor, weights: tuple[float, float])
 
 def decode_offsets(offsets: Tensor, anchors: Tensor, weights: tuple[float, float]) -> Tensor:
     centres, sizes = centres_and_sizes(anchors)
-    growth = (offsets[..., 2:] / weights[1]).clamp(max=_MOST_LOG_GROWTH).exp()
+    growth = (offsets[..., 2:] / weights[1]).clamp(max=_MAX_LOG_GROWTH).exp()
     return from_centres(centres + offsets[..., :2] / weights[0] * sizes, sizes * growth)
 
 

@@ -10,15 +10,15 @@ from halfstep.commands.assembly import build_plan, build_updater
 from halfstep.commands.families import prepare_workload
 from halfstep.config.arguments import parse_arguments
 from halfstep.config.request import read_request
-from halfstep.data.loader import load
+from halfstep.data.loader import load_batches
 from halfstep.engine.accumulation import Accumulation
 from halfstep.engine.contract import Losses, Model
-from halfstep.engine.device import choose_device, place, set_up
+from halfstep.engine.device import choose_device, set_up_device, to_device
+from halfstep.engine.distributed.processes import SINGLE_PROCESS
 from halfstep.engine.ema import Ema
 from halfstep.engine.freezing import Freezer
 from halfstep.engine.optimizer import Optimizer, OptimizerSettings
 from halfstep.engine.precision import LossScale, Precision
-from halfstep.engine.processes import ALONE
 from halfstep.engine.sam import Sam
 from halfstep.engine.schedule import Schedule
 from halfstep.engine.update import Updater
@@ -117,7 +117,7 @@ def make_updater(
     **options,
 ):
     device = torch.device(device, 0) if device == "cuda" else torch.device(device)
-    place(model, device)
+    to_device(model, device)
     freezer = Freezer(model, stages, release_warmup)
     settings = optimizer or OptimizerSettings("sgd", lr=0.1)
     return Updater(
@@ -135,13 +135,13 @@ def make_updater(
     )
 
 
-def build_family(family, *keys, device="cpu", processes=ALONE, steps=2):
+def build_family(family, *keys, device="cpu", processes=SINGLE_PROCESS, steps=2):
     """A family's updater and its first training batches, as the train command builds them."""
     config = read_request(parse_arguments([*TINY_RUN, *FAMILIES[family], *keys])).new_run
     device = choose_device(device)
     config.device = str(device)
-    set_up(device, deterministic=True)
+    set_up_device(device, deterministic=True)
     workload = prepare_workload(config, None, processes)
     plan = build_plan(config, workload.order)
-    batches = list(load(workload.training, range(steps), workers=0, device=device))
+    batches = list(load_batches(workload.training, range(steps), workers=0, device=device))
     return build_updater(config, workload.model, plan, None, processes), batches

@@ -47,7 +47,9 @@ def users_files(halfstep, monkeypatch):
     write_images("my/pets", {"cat": 3, "dog": 3})
     shutil.copytree(REPOSITORY / "examples" / "own_model", ".", dirs_exist_ok=True)
     torch.save(ResNet("resnet18", torch.nn.BatchNorm2d, 4, "standard").state_dict(), "hub.pt")
-    monkeypatch.setattr("halfstep.engine.weight_sources._download", lambda _: Path("hub.pt"))
+    monkeypatch.setattr(
+        "halfstep.engine.checkpoint.weight_sources._download", lambda _: Path("hub.pt")
+    )
     monkeypatch.setattr(sys, "path", list(sys.path))
     halfstep.train("run_dir=source", "stop_after=1")
     halfstep("export", "weights=source", "format=darknet", "out=yolov3.weights")

@@ -14,7 +14,7 @@ from halfstep import __version__
 from halfstep.data.dataset import DetectionDataset, ImageFiles, Objects, Split
 from halfstep.data.readers.file_index import stamp
 from halfstep.errors import InputError
-from halfstep.files import cache_folder, replacing
+from halfstep.files import atomic_write, cache_folder
 
 MIN_IMAGES = 1_000  # Fewer are read in a moment.
 
@@ -52,7 +52,10 @@ def save_cached(key: object, dataset: DetectionDataset, stamps: dict[str, str]) 
         arrays |= {f"{name}{at}": each for at, each in enumerate((*columns, *split.all_objects))}
     with suppress(OSError):  # A cache that cannot be written only costs time.
         _file(key).parent.mkdir(parents=True, exist_ok=True)
-        with replacing(_file(key), suffix=f".{os.getpid()}") as partial, partial.open("wb") as file:
+        with (
+            atomic_write(_file(key), suffix=f".{os.getpid()}") as partial,
+            partial.open("wb") as file,
+        ):
             np.savez(file, **arrays)
 
 

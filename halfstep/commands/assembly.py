@@ -7,20 +7,20 @@ from halfstep.config.section import chosen
 from halfstep.data.order import Order
 from halfstep.engine import batch_norm
 from halfstep.engine.accumulation import Accumulation
-from halfstep.engine.checkpoint_file import Checkpoint
-from halfstep.engine.checkpoints import SavePolicy
+from halfstep.engine.checkpoint.format import Checkpoint
+from halfstep.engine.checkpoint.saver import SavePolicy
 from halfstep.engine.contract import Model
-from halfstep.engine.device import choose_device, place
+from halfstep.engine.device import choose_device, to_device
+from halfstep.engine.distributed.processes import SINGLE_PROCESS, Processes
 from halfstep.engine.ema import Ema
 from halfstep.engine.freezing import Freezer, Stage, gradual_stages
 from halfstep.engine.keep_fp32 import keep_in_fp32
+from halfstep.engine.logging.timings import Timings
 from halfstep.engine.optimizer import Optimizer, OptimizerSettings
 from halfstep.engine.precision import LossScale, Precision, choose_precision
-from halfstep.engine.processes import ALONE, Processes
 from halfstep.engine.progress import Plan
 from halfstep.engine.sam import Sam
 from halfstep.engine.schedule import Schedule
-from halfstep.engine.timings import Timings
 from halfstep.engine.update import Updater
 from halfstep.errors import InputError, first_line
 
@@ -56,15 +56,15 @@ def build_updater(
     model: Model,
     plan: Plan,
     resumed: Checkpoint | None = None,
-    processes: Processes = ALONE,
+    processes: Processes = SINGLE_PROCESS,
 ) -> Updater:
     if not resumed:
-        processes.copy_from_main(model.state_dict().values())
+        processes.broadcast(model.state_dict().values())
     device = choose_device(config.device)
     # TF32 is one switch for the whole backward pass, so it cannot spare the layers kept in fp32.
     tf32 = config.precision.tf32 and not config.precision.keep_fp32
     precision = Precision(choose_precision(config.precision.name, device), device, tf32)
-    place(model, device)
+    to_device(model, device)
     keep_in_fp32(model, config.precision.keep_fp32, device)
     batch_norm.set_momentum(model, chosen(config.model.norm_momentum))
     stages = _freeze_stages(config.freeze, model, plan.steps_per_epoch)

@@ -12,13 +12,13 @@ from halfstep.config.request import TrainRequest
 from halfstep.config.resume import apply_request
 from halfstep.config.schema import TrainConfig
 from halfstep.config.section import chosen
-from halfstep.data.loader import load
-from halfstep.engine.auditing import FP16_LARGEST, Auditor, Pass, Setting
-from halfstep.engine.checkpoint_file import Checkpoint
+from halfstep.data.loader import load_batches
+from halfstep.engine.auditing import FP16_MAX, Auditor, Pass, Setting
+from halfstep.engine.checkpoint.format import Checkpoint
+from halfstep.engine.checkpoint.run_folder import RunFolder
+from halfstep.engine.checkpoint.weight_sources import read_weights
 from halfstep.engine.device import choose_device
 from halfstep.engine.precision import supports_bf16
-from halfstep.engine.run_folder import RunFolder
-from halfstep.engine.weight_sources import read_weights
 from halfstep.errors import InputError
 from halfstep.models.yolo.weights_file import is_darknet_file
 from halfstep.terminal import table
@@ -26,7 +26,7 @@ from halfstep.terminal import table
 log = logging.getLogger(__name__)
 
 _BATCHES = 2
-_MOST_ROUNDS = 8
+_MAX_ROUNDS = 8
 _LARGEST_SCALE = 2.0**24
 
 
@@ -36,7 +36,7 @@ def audit(request: TrainRequest) -> int:
     steps = range(
         max(0, step - _BATCHES), max(step, _BATCHES)
     )  # a run's last, which may have failed
-    batches = list(load(workload.training, steps, workers=0, device=device))
+    batches = list(load_batches(workload.training, steps, workers=0, device=device))
     auditor = Auditor(
         workload.model, batches, device, chosen(config.accumulation.steps), config.seed
     )
@@ -98,7 +98,7 @@ def _describe_layers(exact: Pass, fp16: Pass, bf16: Pass | None) -> str:
         ["layer", "largest", "fp16 headroom", "fp16 underflow", "fp16 agreement", "bf16 agreement"]
     ]
     for name, layer in exact.layers.items():
-        headroom = FP16_LARGEST / max(layer.largest, 1e-9)
+        headroom = FP16_MAX / max(layer.largest, 1e-9)
         if layer.has_weights or not headroom > 1:
             half = fp16.layers.get(name, layer)
             rows.append(
@@ -133,7 +133,7 @@ def _verdict(auditor: Auditor, current: Setting, fp16: Pass, bf16: Pass | None) 
     if fp16.first_bad:
         finding = f"In fp16, values first go non-finite in {fp16.first_bad}."
     else:
-        starved = fp16.starved
+        starved = fp16.underflowing
         finding = f"In fp16, gradients underflow in {len(starved)} layers, from {starved[-1]} down."
     remedy = _fp16_remedy(auditor, current, fp16)
     bf16_works = bf16 is not None and bf16.is_healthy
@@ -146,7 +146,7 @@ def _verdict(auditor: Auditor, current: Setting, fp16: Pass, bf16: Pass | None) 
 
 
 def _fp16_remedy(auditor: Auditor, setting: Setting, result: Pass) -> Setting | None:
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(_MAX_ROUNDS):
         if result.first_bad:
             more = [name for name in auditor.at_risk(result) if name not in setting.keep_fp32]
             setting = setting._replace(keep_fp32=(*setting.keep_fp32, *more))

@@ -16,11 +16,11 @@ from halfstep.data.dataset import DetectionDataset, Split
 from halfstep.data.image_sets import ImageDataset, ImageSplit
 from halfstep.data.readers.class_folders import NoImagesError
 from halfstep.data.readers.detection import NoLabelsError
-from halfstep.engine.run_files import make_report_folder
+from halfstep.engine.checkpoint.run_files import make_report_folder
 from halfstep.errors import InputError, bulleted
 from halfstep.files import write_text
-from halfstep.pictures.dataset_pictures import draw_dataset
 from halfstep.terminal import table
+from halfstep.visualization.dataset_pictures import draw_dataset
 
 log = logging.getLogger(__name__)
 

@@ -11,12 +11,12 @@ from halfstep.config.request import FIT_MODEL
 from halfstep.config.schema import TrainConfig
 from halfstep.config.section import chosen
 from halfstep.config.validation import flatten
+from halfstep.engine.checkpoint.run_folder import RunFolder
+from halfstep.engine.logging.reporter import format_metrics
 from halfstep.engine.progress import Plan, Progress
-from halfstep.engine.reporter import format_metrics
-from halfstep.engine.run_folder import RunFolder
 from halfstep.terminal import argument
 
-_MOST_IMAGES_NAMED = 32
+_MAX_IMAGES_NAMED = 32
 _KEYS_TO_AUDIT = (
     "model.cfg",
     "model.backbone",
@@ -81,7 +81,7 @@ def explain_non_finite(
     dataset, indices = workload.dataset, workload.order.whole_batch(step - 1).tolist()
     names = [
         str((dataset and dataset.train.images.path(at)) or f"number {at}")
-        for at in indices[:_MOST_IMAGES_NAMED]
+        for at in indices[:_MAX_IMAGES_NAMED]
     ]
     batch = f"The last batch held {', '.join(names)}{', ...' * (len(indices) > len(names))}."
     if dataset is None:

@@ -10,13 +10,13 @@ import yaml
 
 from halfstep.config.tools import CompareConfig
 from halfstep.config.validation import flatten
-from halfstep.engine.metrics_log import read_rows, write_hyperparameters
-from halfstep.engine.run_files import make_report_folder, read_summary
+from halfstep.engine.checkpoint.run_files import make_report_folder, read_summary
+from halfstep.engine.logging.metrics_log import read_rows, write_hyperparameters
 from halfstep.errors import InputError
 from halfstep.files import write_csv
-from halfstep.pictures.charts import never_failing
-from halfstep.pictures.curves import draw_overlaid_curves
 from halfstep.terminal import table
+from halfstep.visualization.charts import never_failing
+from halfstep.visualization.curves import draw_overlaid_curves
 
 log = logging.getLogger(__name__)
 

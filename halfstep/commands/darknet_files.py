@@ -6,7 +6,7 @@ from typing import Any
 
 from halfstep.class_names import read_names
 from halfstep.config.models import DarknetSettings, ModelSettings, YoloSettings
-from halfstep.engine.weight_sources import Weights
+from halfstep.engine.checkpoint.weight_sources import Weights
 from halfstep.errors import InputError
 from halfstep.models.yolo.cfg import parse_cfg
 from halfstep.models.yolo.layers import Architecture, Head
@@ -16,7 +16,7 @@ from halfstep.text_files import read_text
 
 log = logging.getLogger(__name__)
 
-_MOST_CFG_BYTES = 2**22
+_MAX_CFG_BYTES = 2**22
 
 
 def load_cfg(settings: DarknetSettings, weights: str | None) -> None:
@@ -27,7 +27,7 @@ def load_cfg(settings: DarknetSettings, weights: str | None) -> None:
     if path is None:
         raise InputError("model=darknet needs model.cfg=FILE, the network's darknet cfg.")
     settings.cfg = settings.cfg or str(path)
-    settings.cfg_text = read_text(path, _MOST_CFG_BYTES)
+    settings.cfg_text = read_text(path, _MAX_CFG_BYTES)
     parse_cfg(settings.cfg_text, str(path))  # now, while errors can name the file
 
 
@@ -70,7 +70,7 @@ def _trained_with(
     if isinstance(settings, DarknetSettings):
         return {"name": settings.name, "anchors": architecture.anchors}
     if cfg := _beside(source, ".cfg"):
-        architecture = parse_cfg(read_text(cfg, _MOST_CFG_BYTES), str(cfg))
+        architecture = parse_cfg(read_text(cfg, _MAX_CFG_BYTES), str(cfg))
         log.info(f"The anchors are read from {cfg}.")
     scale = next(layer.scale_xy for layer in architecture.layers if isinstance(layer, Head))
     return {"name": settings.name, "anchors": architecture.anchors, "scale_xy": scale}

@@ -31,8 +31,8 @@ from halfstep.data.canvas import Canvas
 from halfstep.data.dataset import CROWD, DetectionDataset, Split
 from halfstep.data.fitted_images import FittedImages
 from halfstep.data.order import Order
-from halfstep.engine.checkpoint_file import Checkpoint
-from halfstep.engine.processes import Processes
+from halfstep.engine.checkpoint.format import Checkpoint
+from halfstep.engine.distributed.processes import Processes
 from halfstep.errors import InputError
 from halfstep.models.average_precision import DetectionEvaluator
 from halfstep.models.detector import DataProfile, Detector
@@ -99,18 +99,18 @@ def prepare_detection(
     image_size = config.image_size = config.image_size or model_defaults(config).image_size
     stride = stride_of(config.model, 0 if canvas else image_size)
     dataset = read_detection_data(data, to_train=True)
-    resolve_recipe(config, len(dataset.train), processes.count)
+    resolve_recipe(config, len(dataset.train), processes.world_size)
     canvas = canvas or Canvas.for_images(dataset.train.sizes, image_size, stride, data.resize)
-    other_scales = (
-        canvas.other_scales(stride) if getattr(config.model, "multi_scale", False) else []
+    multiscale_canvases = (
+        canvas.multiscale_canvases(stride) if getattr(config.model, "multi_scale", False) else []
     )
-    for each in (canvas, *other_scales):
+    for each in (canvas, *multiscale_canvases):
         check_canvas(config.model, each)
     train, val = (FittedImages(s.images, s.sizes, canvas) for s in (dataset.train, dataset.val))
     storage = describe_storage(data, train.total_bytes + val.total_bytes)
     if data.cache:
-        train.keep_in_memory()
-        val.keep_in_memory()
+        train.cache_in_memory()
+        val.cache_in_memory()
 
     if family and not resumed:
         profile = DataProfile(image_size, _box_sizes(dataset.train, train), inherited)
@@ -119,7 +119,11 @@ def prepare_detection(
         )
 
     order = Order(
-        len(dataset.train), chosen(config.batch_size), config.seed, processes.rank, processes.count
+        len(dataset.train),
+        chosen(config.batch_size),
+        config.seed,
+        processes.rank,
+        processes.world_size,
     )
     augmenter = Augmenter(dataset.train, train, Augmentation(**data.augment.model_dump()))
     model = build_detector(config.model, dataset.classes)
@@ -127,7 +131,7 @@ def prepare_detection(
         model=model,
         dataset=dataset,
         order=order,
-        training=TrainingBatches(augmenter, order, other_scales),
+        training=TrainingBatches(augmenter, order, multiscale_canvases),
         validation=ValidationBatches(val, order.batch_size, dataset.val),
         evaluator=DetectionEvaluator(dataset.val, dataset.classes, model.max_detections),
         facts={

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,13 +23,13 @@ from halfstep.data.dataset import Split
 from halfstep.data.fitted_images import FittedImages
 from halfstep.data.image_batches import StoredImages, stored_side
 from halfstep.data.image_sets import ImageSplit
-from halfstep.data.loader import load
+from halfstep.data.loader import load_batches
+from halfstep.engine.checkpoint.run_files import make_report_folder
 from halfstep.engine.contract import Evaluator
 from halfstep.engine.device import own_device_name
-from halfstep.engine.evaluation import gather_findings, in_lockstep, score_findings
-from halfstep.engine.processes import is_launched, joined
-from halfstep.engine.reporter import describe_evaluation
-from halfstep.engine.run_files import make_report_folder
+from halfstep.engine.distributed.processes import is_launched, process_group
+from halfstep.engine.evaluation import collect_outputs, in_lockstep, score_outputs
+from halfstep.engine.logging.reporter import describe_evaluation
 from halfstep.errors import InputError
 from halfstep.files import write_text
 from halfstep.models.average_precision import DetectionEvaluator
@@ -41,7 +41,7 @@ from halfstep.models.moco.monitor import FeatureMonitor
 log = logging.getLogger(__name__)
 
 T = TypeVar("T", Split, ImageSplit)
-Prepared = tuple[CountedBatches, Evaluator, int]  # and the number of images scored
+Prepared = tuple[CountedBatches, Evaluator[Any], int]  # and the number of images scored
 
 
 def evaluate(config: EvalConfig, request: ModelRequest) -> int:
@@ -49,20 +49,22 @@ def evaluate(config: EvalConfig, request: ModelRequest) -> int:
         arguments = [f"{key}={text}" for key, text in request.typed.items()]
         return launch(["eval", *arguments], config.devices, config.device)
     config.device = own_device_name(config.device)
-    with joined() as processes:
-        trained = processes.together(lambda: load_trained(config, request))
-        batches, evaluator, images = processes.together(lambda: _prepare(trained, config, request))
-        folder = processes.from_main(lambda: make_report_folder(config.run_dir, "eval"))
+    with process_group() as processes:
+        trained = processes.run_on_all(lambda: load_trained(config, request))
+        batches, evaluator, images = processes.run_on_all(
+            lambda: _prepare(trained, config, request)
+        )
+        folder = processes.run_on_main(lambda: make_report_folder(config.run_dir, "eval"))
         precision = trained.precision
         log.info(f"Scoring {trained.weights.origin} on {images:,} images, in {precision.name}.")
-        numbers = range(processes.rank, len(batches), processes.count)
-        stream = load(batches, numbers, workers=config.workers, device=precision.device)
+        numbers = range(processes.rank, len(batches), processes.world_size)
+        stream = load_batches(batches, numbers, workers=config.workers, device=precision.device)
         with closing(stream):
             numbered = in_lockstep(stream, len(batches), processes)
-            own = gather_findings(
+            own = collect_outputs(
                 trained.model, evaluator, numbered, precision, trained.config.seed
             )
-        evaluation, _ = score_findings(own, evaluator, processes, precision.device)
+        evaluation, _ = score_outputs(own, evaluator, processes, precision.device)
     log.info(describe_evaluation(evaluation))
     summary = {
         "status": "finished",

@@ -13,12 +13,12 @@ from halfstep import __version__
 from halfstep.commands.export_onnx import write_onnx
 from halfstep.commands.trained import Trained, load_trained
 from halfstep.config.tools import ExportConfig, ModelRequest
-from halfstep.engine.weight_sources import METADATA_KEY, read_weights
+from halfstep.engine.checkpoint.weight_sources import METADATA_KEY, read_weights
 from halfstep.errors import InputError, RunError, first_line
-from halfstep.files import replacing
+from halfstep.files import atomic_write
 from halfstep.models.moco import Moco
 from halfstep.models.yolo import Yolo
-from halfstep.models.yolo.cfg import WRITTEN_BY_US, parse_cfg, write_cfg
+from halfstep.models.yolo.cfg import EXPORT_HEADER, parse_cfg, write_cfg
 from halfstep.models.yolo.weights_file import read_weights_file, weights_file_chunks
 from halfstep.text_files import read_text
 
@@ -58,7 +58,7 @@ def _write_darknet(trained: Trained, out: Path) -> str:
         raise InputError(
             f"out={out}: must name the weights file, such as {out.with_suffix('.weights')}."
         )
-    is_ours = cfg_file.exists() and read_text(cfg_file).startswith(WRITTEN_BY_US)
+    is_ours = cfg_file.exists() and read_text(cfg_file).startswith(EXPORT_HEADER)
     names = "".join(f"{name}\n" for name in trained.classes)
     if not is_ours and (
         cfg_file.exists() or (names_file.exists() and read_text(names_file) != names)
@@ -74,7 +74,7 @@ def _write_darknet(trained: Trained, out: Path) -> str:
     seen = (trained.weights.checkpoint or {}).get("step", 0) * (trained.config.batch_size or 0)
     with ExitStack() as files:
         weights, cfg_partial, names_partial = (
-            files.enter_context(replacing(f)) for f in (out, cfg_file, names_file)
+            files.enter_context(atomic_write(f)) for f in (out, cfg_file, names_file)
         )
         cfg_partial.write_text(cfg, encoding="utf-8")
         names_partial.write_text(names, encoding="utf-8")
@@ -96,7 +96,9 @@ def _write_darknet(trained: Trained, out: Path) -> str:
             "images": torch.randint(256, (1, canvas.height, canvas.width, 3), dtype=torch.uint8)
         }
         with torch.no_grad(), _comparing(out):
-            found, expected = (each.scored_boxes(each.look(batch)) for each in (copy.eval(), model))
+            found, expected = (
+                each.scored_boxes(each.forward_batch(batch)) for each in (copy.eval(), model)
+            )
             torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-2)
     return (
         f"With {cfg_file.name} and {names_file.name}. Read back, it gives the same boxes. Feed it "
@@ -114,7 +116,7 @@ def _write_safetensors(trained: Trained, out: Path) -> str:
         "config": trained.config.model_dump(mode="json"),
         "data": trained.facts,
     }
-    with replacing(out) as partial:
+    with atomic_write(out) as partial:
         save_file(tensors, partial, {"format": "pt", METADATA_KEY: json.dumps(described)})
         with _comparing(out):
             torch.testing.assert_close(read_weights(str(partial)).tensors, tensors, rtol=0, atol=0)

@@ -17,17 +17,17 @@ from halfstep.config.datasets import ImageData
 from halfstep.data.image_files import Size
 from halfstep.data.shapes import generate_shapes
 from halfstep.errors import InputError, RunError
-from halfstep.files import replacing
+from halfstep.files import atomic_write
 from halfstep.models.classifier.base import ImageClassifier
 from halfstep.models.detector import Detector
 from halfstep.models.faster_rcnn import FasterRcnn
 from halfstep.models.moco import Moco
 
 _OPSET = 17
-_MOST_PIXELS_APART = 0.1
-_MOST_SCORE_APART = 1e-3
+_MAX_PIXELS_APART = 0.1
+_MAX_SCORE_APART = 1e-3
 _ROWS_COMPARED = 100
-_LEAST_SHARE_AGREEING = 0.9  # of Faster R-CNN's rows: rounding can flip a choice of proposal
+_MIN_SHARE_AGREEING = 0.9  # of Faster R-CNN's rows: rounding can flip a choice of proposal
 
 
 class _Deployed(nn.Module):
@@ -44,7 +44,7 @@ class _Deployed(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         if isinstance(self.model, Detector):
-            return self.model.scored_boxes(self.model.look({"images": images}))
+            return self.model.scored_boxes(self.model.forward_batch({"images": images}))
         if isinstance(self.model, Moco):
             return (self.model.query.features(images),)
         assert isinstance(self.model, ImageClassifier)
@@ -69,7 +69,7 @@ def write_onnx(trained: Trained, out: Path) -> str:
         if is_two_stage
         else {name: {0: "batch"} for name in ("images", *deployed.outputs)}
     )
-    with replacing(out) as partial, torch.no_grad():
+    with atomic_write(out) as partial, torch.no_grad():
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The tracer warns of every size that it fixes.
             torch.onnx.export(
@@ -137,14 +137,14 @@ def _metadata(trained: Trained) -> dict[str, Any]:
 
 def _agree(found: list[Tensor], expected: tuple[Tensor, ...], is_two_stage: bool) -> bool:
     if not is_two_stage:
-        limits = (_MOST_PIXELS_APART, _MOST_SCORE_APART)[-len(found) :]
+        limits = (_MAX_PIXELS_APART, _MAX_SCORE_APART)[-len(found) :]
         pairs = zip(found, expected, limits, strict=True)
         return all(
             torch.allclose(ours, theirs, rtol=1e-3, atol=limit) for ours, theirs, limit in pairs
         )
     theirs, ours = (
-        torch.cat([boxes[0].flatten(1) / _MOST_PIXELS_APART, scores[0] / _MOST_SCORE_APART], dim=1)
+        torch.cat([boxes[0].flatten(1) / _MAX_PIXELS_APART, scores[0] / _MAX_SCORE_APART], dim=1)
         for boxes, scores in (found, expected)
     )
     nearest = torch.cdist(ours[:_ROWS_COMPARED], theirs, p=torch.inf).amin(dim=1)
-    return (nearest <= 1).float().mean().item() >= _LEAST_SHARE_AGREEING
+    return (nearest <= 1).float().mean().item() >= _MIN_SHARE_AGREEING

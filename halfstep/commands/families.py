@@ -14,11 +14,11 @@ from halfstep.config.automatic import resolve_backbone
 from halfstep.config.datasets import ImageData
 from halfstep.config.models import DarknetSettings
 from halfstep.config.schema import TrainConfig
-from halfstep.engine.checkpoint_file import Checkpoint
+from halfstep.engine.checkpoint.format import Checkpoint
+from halfstep.engine.checkpoint.transfer import load_initial_weights
+from halfstep.engine.checkpoint.weight_sources import Weights, read_weights
 from halfstep.engine.contract import Model
-from halfstep.engine.processes import ALONE, Processes
-from halfstep.engine.transfer import load_initial_weights
-from halfstep.engine.weight_sources import Weights, read_weights
+from halfstep.engine.distributed.processes import SINGLE_PROCESS, Processes
 from halfstep.models.yolo.weights_file import is_darknet_file
 
 
@@ -28,7 +28,7 @@ def build_model(config: TrainConfig, classes: Sequence[str]) -> Model:
 
 
 def prepare_workload(
-    config: TrainConfig, resumed: Checkpoint | None = None, processes: Processes = ALONE
+    config: TrainConfig, resumed: Checkpoint | None = None, processes: Processes = SINGLE_PROCESS
 ) -> Workload:
     """Resolves all that is automatic in `config`, apart from the hardware."""
     weights = _read_initial_weights(config) if not resumed else None

@@ -16,11 +16,11 @@ from halfstep.config.automatic import resolve_recipe
 from halfstep.config.schema import TrainConfig
 from halfstep.config.section import chosen
 from halfstep.data.order import Order
-from halfstep.engine.checkpoint_file import Checkpoint
+from halfstep.engine.checkpoint.format import Checkpoint
+from halfstep.engine.checkpoint.transfer import load_initial_weights
+from halfstep.engine.checkpoint.weight_sources import read_weights
 from halfstep.engine.contract import Batch, Evaluation, Model
-from halfstep.engine.processes import Processes
-from halfstep.engine.transfer import load_initial_weights
-from halfstep.engine.weight_sources import read_weights
+from halfstep.engine.distributed.processes import Processes
 from halfstep.errors import InputError
 
 Samples = Sequence[Mapping[str, Any]]
@@ -36,9 +36,9 @@ def prepare_own(
 ) -> Workload:
     if not len(training):
         raise InputError("The training dataset is empty.")
-    resolve_recipe(config, len(training), processes.count)
+    resolve_recipe(config, len(training), processes.world_size)
     order = Order(
-        len(training), chosen(config.batch_size), config.seed, processes.rank, processes.count
+        len(training), chosen(config.batch_size), config.seed, processes.rank, processes.world_size
     )
     summary = {"data": f"train {len(training):,} samples; val {len(validation or ()):,} samples"}
     if config.weights and not resumed:
@@ -106,7 +106,7 @@ def _collate(samples: Samples, seeds: dict[int, int]) -> Batch:
 class _MeanEvaluator:
     """The mean loss, and the mean of each of the model's own `metrics`."""
 
-    def add(self, model: Model, batch: Batch) -> tuple[float, float, dict[str, Tensor]]:
+    def evaluate_batch(self, model: Model, batch: Batch) -> tuple[float, float, dict[str, Tensor]]:
         sums, count, _ = model.losses(batch)
         return float(sum(sums.values())), float(count), model.metrics(batch)
 

@@ -9,16 +9,14 @@ from halfstep.engine.device import describe_device
 from halfstep.engine.progress import Plan
 from halfstep.engine.update import Updater
 
-_MOST_CLASSES_NAMED = 12
+_MAX_CLASSES_NAMED = 12
 _LABEL_WIDTH = 11
 
 
 def describe_start(config: TrainConfig, workload: Workload, updater: Updater, plan: Plan) -> str:
     parameters = sum(weight.numel() for weight in workload.model.parameters())
     classes = workload.facts["classes"]
-    named = ", ".join(classes[:_MOST_CLASSES_NAMED]) + ", ..." * (
-        len(classes) > _MOST_CLASSES_NAMED
-    )
+    named = ", ".join(classes[:_MAX_CLASSES_NAMED]) + ", ..." * (len(classes) > _MAX_CLASSES_NAMED)
     averaging = f"; EMA over {config.ema.horizon_steps:,} steps" if config.ema.enabled else ""
     rows = {
         "model": f"{_describe_model(config)}, {parameters:,} parameters",
@@ -29,7 +27,9 @@ def describe_start(config: TrainConfig, workload: Workload, updater: Updater, pl
         **workload.summary,
         "classes": f"{len(classes)}: {named}" if classes else "",
         "batch": _describe_batch(
-            chosen(config.batch_size), chosen(config.accumulation.steps), updater.processes.count
+            chosen(config.batch_size),
+            chosen(config.accumulation.steps),
+            updater.processes.world_size,
         )
         + ", split further if memory runs out" * config.accumulation.auto,
         "length": f"{config.epochs:,} epochs × {plan.steps_per_epoch:,} steps "

@@ -11,10 +11,10 @@ from halfstep.commands.trained import load_trained
 from halfstep.config.tools import ModelRequest, PredictConfig
 from halfstep.data.image_files import IMAGE_SUFFIXES, read_image
 from halfstep.data.readers.file_index import image_files
-from halfstep.engine.run_files import make_output_folder
+from halfstep.engine.checkpoint.run_files import make_output_folder
 from halfstep.errors import InputError, RunError, bulleted, first_line
 from halfstep.files import write_text
-from halfstep.pictures.drawing import Label, draw_labels
+from halfstep.visualization.drawing import Label, draw_labels
 
 log = logging.getLogger(__name__)
 

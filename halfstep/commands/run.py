@@ -13,17 +13,17 @@ from halfstep.commands.closing_words import describe_end, explain_non_finite, re
 from halfstep.commands.workload import Workload
 from halfstep.config.schema import TrainConfig, as_yaml
 from halfstep.config.section import chosen
-from halfstep.data.loader import load
-from halfstep.engine.checkpoints import Checkpoints
+from halfstep.data.loader import load_batches
+from halfstep.engine.checkpoint.run_files import read_summary
+from halfstep.engine.checkpoint.run_folder import RunFolder
+from halfstep.engine.checkpoint.saver import CheckpointSaver
 from halfstep.engine.device import peak_memory_gib
+from halfstep.engine.logging.metrics_log import MetricsLog
+from halfstep.engine.logging.reporter import Reporter
+from halfstep.engine.logging.tracing import traced
 from halfstep.engine.loop import Loop, NonFiniteError
-from halfstep.engine.metrics_log import MetricsLog
 from halfstep.engine.progress import Plan, Progress
-from halfstep.engine.reporter import Reporter
-from halfstep.engine.run_files import read_summary
-from halfstep.engine.run_folder import RunFolder
 from halfstep.engine.signals import StopRequest
-from halfstep.engine.tracing import traced
 from halfstep.engine.update import Updater
 from halfstep.errors import InputError, RunError
 
@@ -82,7 +82,7 @@ class Run:
 
     def _build_loop(self, reporter: Reporter, stop: StopRequest) -> Loop:
         workload, updater = self.workload, self.updater
-        batches = partial(load, workers=chosen(self.config.workers), device=updater.device)
+        batches = partial(load_batches, workers=chosen(self.config.workers), device=updater.device)
         training = partial(batches, workload.training)
         policy = build_save_policy(self.config, self.plan)
         if not updater.processes.is_main:
@@ -97,7 +97,9 @@ class Run:
             evaluator=workload.evaluator,
             plan=self.plan,
             progress=self.progress,
-            checkpoints=Checkpoints(self.folder.checkpoints, policy, self.progress, self._state),
+            checkpoints=CheckpointSaver(
+                self.folder.checkpoints, policy, self.progress, self._state
+            ),
             reporter=reporter,
             stop=stop,
         )
@@ -115,16 +117,16 @@ class Run:
 
     def _report(self, loop: Loop, metrics_log: MetricsLog) -> None:
         # Imported here, so that matplotlib adds nothing to start-up or to training's memory.
-        from halfstep.pictures.report import Material, write_report
+        from halfstep.visualization.report import Material, write_report
 
-        workload, releases = self.workload, set(self.updater.freezer.release_steps().values())
+        workload, releases = self.workload, set(self.updater.freezer.unfreeze_steps().values())
         passed = sorted(step for step in releases if 0 < step <= self.progress.step)
         material = Material(
             self.folder.path,
             workload.dataset,
             workload.training,
             workload.evaluator,
-            loop.findings,
+            loop.outputs,
             passed,
             self.updater.device,
         )
@@ -139,8 +141,8 @@ class Run:
             "halfstep": __version__,
             "config": self._resolved_config(),
             "data": self.workload.facts,
-            "processes": self.updater.processes.count,
-            "releases": self.updater.freezer.release_steps(),
+            "processes": self.updater.processes.world_size,
+            "releases": self.updater.freezer.unfreeze_steps(),
             **{name: part.state_dict() for name, part in self.updater.stateful().items()},
         }
 

@@ -9,9 +9,9 @@ from halfstep.config.request import TrainRequest
 from halfstep.config.resume import resume_config
 from halfstep.config.schema import TrainConfig
 from halfstep.config.section import chosen
-from halfstep.engine.checkpoint_file import Checkpoint, DamagedFileError, read_checkpoint
-from halfstep.engine.run_files import make_output_folder, read_summary
-from halfstep.engine.run_folder import RunFolder
+from halfstep.engine.checkpoint.format import Checkpoint, DamagedFileError, read_checkpoint
+from halfstep.engine.checkpoint.run_files import make_output_folder, read_summary
+from halfstep.engine.checkpoint.run_folder import RunFolder
 from halfstep.errors import InputError
 from halfstep.terminal import argument
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from halfstep.children import POLL_SECONDS, exit_status, start_child
 from halfstep.commands.compare import write_comparison
 from halfstep.config.sweeps import Job, Sweep, run_with_hydra
-from halfstep.engine.run_files import make_output_folder, read_summary
+from halfstep.engine.checkpoint.run_files import make_output_folder, read_summary
 from halfstep.engine.signals import StopRequest, refuse_on_windows
 from halfstep.errors import InputError, RunError
 from halfstep.terminal import argument

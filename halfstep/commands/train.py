@@ -16,13 +16,13 @@ from halfstep.commands.workload import Workload
 from halfstep.config.request import TrainRequest
 from halfstep.config.schema import TrainConfig
 from halfstep.config.section import chosen
-from halfstep.engine.checkpoint_file import Checkpoint
-from halfstep.engine.device import choose_device, own_device_name, set_up, usable_cores
+from halfstep.engine.checkpoint.format import Checkpoint
+from halfstep.engine.checkpoint.run_files import make_output_folder
+from halfstep.engine.checkpoint.run_folder import RunFolder
+from halfstep.engine.device import choose_device, own_device_name, set_up_device, usable_cores
+from halfstep.engine.distributed.processes import Processes, is_launched, process_group
 from halfstep.engine.precision import choose_precision
-from halfstep.engine.processes import Processes, is_launched, joined
 from halfstep.engine.progress import Plan, Progress
-from halfstep.engine.run_files import make_output_folder
-from halfstep.engine.run_folder import RunFolder
 from halfstep.errors import InputError
 from halfstep.terminal import logging_to
 
@@ -30,8 +30,8 @@ log = logging.getLogger(__name__)
 
 Prepare = Callable[[TrainConfig, Checkpoint | None, Processes], Workload]
 
-_MOST_WORKERS = 8
-_FEWEST_STEPS_TO_COMPILE = 20_000  # an estimate of where minutes of compiling are repaid
+_MAX_WORKERS = 8
+_MIN_STEPS_TO_COMPILE = 20_000  # an estimate of where minutes of compiling are repaid
 
 
 def train(request: TrainRequest) -> int:
@@ -40,8 +40,8 @@ def train(request: TrainRequest) -> int:
 
 
 def carry_out(request: TrainRequest, prepare: Prepare) -> Ending:
-    with joined() as processes, ExitStack() as held:
-        start = processes.from_main(lambda: find_start(request, held))
+    with process_group() as processes, ExitStack() as held:
+        start = processes.run_on_main(lambda: find_start(request, held))
         if start.is_over:
             return Ending(0, start.folder.path if start.folder else None)
         if start.config.devices > 1 and not is_launched():
@@ -56,7 +56,7 @@ def set_up_hardware(config: TrainConfig) -> None:
     device = choose_device(own_device_name(config.device))
     config.device = str(device)  # The main process's is saved, and is the first of the GPUs.
     config.precision.name = choose_precision(config.precision.name, device)
-    set_up(device, deterministic=config.deterministic)
+    set_up_device(device, deterministic=config.deterministic)
 
 
 def _hand_over(request: TrainRequest, start: Start) -> Ending:
@@ -74,13 +74,13 @@ def _hand_over(request: TrainRequest, start: Start) -> Ending:
 
 def _share_batch(start: Start, request: TrainRequest, processes: Processes) -> Start:
     """On another number of processes, a resumed run keeps its micro-batches' size if it can."""
-    before = (start.checkpoint or {}).get("processes", processes.count)
-    if before == processes.count:
+    before = (start.checkpoint or {}).get("processes", processes.world_size)
+    if before == processes.world_size:
         return start
     accumulation = start.config.accumulation
     if accumulation.auto or not request.typed.keys() & {"accumulation", "accumulation.steps"}:
-        accumulation.steps = math.ceil(chosen(accumulation.steps) * before / processes.count)
-    message = f"Changed: devices={processes.count} (was {before}), with the same batch"
+        accumulation.steps = math.ceil(chosen(accumulation.steps) * before / processes.world_size)
+    message = f"Changed: devices={processes.world_size} (was {before}), with the same batch"
     return start._replace(messages=(*start.messages, message))
 
 
@@ -94,11 +94,11 @@ def _prepare(start: Start, prepare: Prepare, processes: Processes, held: ExitSta
         _choose_speed_settings(config, workload, plan)
         return workload, plan, _progress_so_far(start, workload, plan)
 
-    workload, plan, progress = processes.together(build)
-    updater = processes.together(
+    workload, plan, progress = processes.run_on_all(build)
+    updater = processes.run_on_all(
         lambda: build_updater(config, workload.model, plan, resumed, processes)
     )
-    folder: RunFolder = start.folder or processes.from_main(lambda: claim_folder(config, held))
+    folder: RunFolder = start.folder or processes.run_on_main(lambda: claim_folder(config, held))
     config.run_dir = str(folder.path)
     if processes.is_main:
         held.enter_context(logging_to(folder.log_file()))
@@ -106,7 +106,7 @@ def _prepare(start: Start, prepare: Prepare, processes: Processes, held: ExitSta
     log.info("\n".join([describe_start(config, workload, updater, plan), *start.messages]))
     for note in workload.notes:
         log.warning(note)
-    has_frozen_weights = any(updater.freezer.release_steps().values())
+    has_frozen_weights = any(updater.freezer.unfreeze_steps().values())
     if has_frozen_weights and workload.summary.get("weights") == "random":
         log.warning("The frozen weights are random, since no weights= was given.")
     return Run(config, folder, workload, updater, plan, progress)
@@ -135,11 +135,9 @@ def _choose_speed_settings(config: TrainConfig, workload: Workload, plan: Plan) 
         # On a CPU, workers would only take cores from the model.
         cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", config.devices))
         config.workers = (
-            min(_MOST_WORKERS, max(0, cores - 1)) if is_on_gpu and workload.needs_workers else 0
+            min(_MAX_WORKERS, max(0, cores - 1)) if is_on_gpu and workload.needs_workers else 0
         )
     if config.compile == "auto":
         config.compile = (
-            is_on_gpu
-            and workload.has_static_shapes
-            and plan.total_steps >= _FEWEST_STEPS_TO_COMPILE
+            is_on_gpu and workload.has_static_shapes and plan.total_steps >= _MIN_STEPS_TO_COMPILE
         )

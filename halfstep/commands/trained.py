@@ -16,11 +16,11 @@ from halfstep.config.schema import TrainConfig
 from halfstep.config.tools import ModelRequest, UsesModel
 from halfstep.config.validation import set_key, validate
 from halfstep.data.canvas import Canvas
+from halfstep.engine.checkpoint.weight_sources import Weights, read_weights
 from halfstep.engine.contract import Model
-from halfstep.engine.device import choose_device, place, set_up
+from halfstep.engine.device import choose_device, set_up_device, to_device
 from halfstep.engine.keep_fp32 import keep_in_fp32
 from halfstep.engine.precision import Precision, choose_precision
-from halfstep.engine.weight_sources import Weights, read_weights
 from halfstep.errors import InputError, first_line
 from halfstep.models.yolo.weights_file import is_darknet_file
 
@@ -63,8 +63,8 @@ def load_trained(options: UsesModel, request: ModelRequest) -> Trained:
             "the model keys out."
         )
     device = choose_device(options.device)
-    set_up(device, deterministic=False)
-    place(model.eval(), device)
+    set_up_device(device, deterministic=False)
+    to_device(model.eval(), device)
     if options.precision != "fp32":
         keep_in_fp32(model, config.precision.keep_fp32, device)
     return Trained(

@@ -18,7 +18,7 @@ from halfstep.data.order import Order
 from halfstep.data.views import ViewAugmentation
 from halfstep.engine.contract import Model
 from halfstep.engine.device import choose_device
-from halfstep.engine.processes import Processes
+from halfstep.engine.distributed.processes import Processes
 from halfstep.errors import InputError
 from halfstep.models.classifier import Classifier
 from halfstep.models.classifier.accuracy import AccuracyEvaluator
@@ -27,7 +27,7 @@ from halfstep.models.moco import Moco
 from halfstep.models.moco.monitor import FeatureMonitor
 
 _LARGEST_SMALL_IMAGE = 64
-_MOST_VOTERS = 50_000
+_MAX_VOTERS = 50_000
 _LONG_RUN_STEPS = 100_000
 
 
@@ -53,9 +53,13 @@ def prepare_whole_images(config: TrainConfig, processes: Processes) -> Workload:
     size = config.image_size = config.image_size or min(
         model_defaults(config).image_size, natural_size
     )
-    resolve_recipe(config, len(dataset.train), processes.count)
+    resolve_recipe(config, len(dataset.train), processes.world_size)
     order = Order(
-        len(dataset.train), chosen(config.batch_size), config.seed, processes.rank, processes.count
+        len(dataset.train),
+        chosen(config.batch_size),
+        config.seed,
+        processes.rank,
+        processes.world_size,
     )
     settings = _resolve_model(config, data, order)
 
@@ -64,7 +68,7 @@ def prepare_whole_images(config: TrainConfig, processes: Processes) -> Workload:
     storage = describe_storage(data, train.total_bytes + val.total_bytes)
     if data.cache:
         for stored in (train, val):
-            stored.keep_on(choose_device(config.device))
+            stored.cache_on(choose_device(config.device))
     augmentation = ViewAugmentation(**data.augment.model_dump())
     return Workload(
         model=build_encoder_model(settings, dataset.classes),
@@ -99,7 +103,7 @@ def validation_views(
     sources = [(scored, range(len(scored.split)))]
     if voters:
         count = len(voters.split)
-        sources.append((voters, range(0, count, math.ceil(count / _MOST_VOTERS))))
+        sources.append((voters, range(0, count, math.ceil(count / _MAX_VOTERS))))
     return CentreViews(
         sources, batch_size, chosen(config.image_size), chosen(config.data.centre_crop)
     )

@@ -23,7 +23,7 @@ class Workload:
     order: Order
     training: Batches
     validation: CountedBatches
-    evaluator: Evaluator | None
+    evaluator: Evaluator[Any] | None
     # A checkpoint's `data`: at least `classes`, `train_images` and the content's `fingerprint`.
     facts: dict[str, Any]
     summary: dict[str, str]  # lines for the start-up summary

@@ -10,7 +10,7 @@ from halfstep.engine.contract import Batch, Evaluation, Model
 from halfstep.models.classifier.base import ImageClassifier
 
 
-class Guesses(NamedTuple):
+class ClassifierOutputs(NamedTuple):
     indices: Tensor
     labels: Tensor
     classes: Tensor  # (N, up to 5), likeliest first
@@ -22,19 +22,21 @@ class AccuracyEvaluator:
     def __init__(self, classes: Sequence[str]) -> None:
         self._classes = classes
 
-    def add(self, model: Model, batch: Batch) -> Guesses:
+    def evaluate_batch(self, model: Model, batch: Batch) -> ClassifierOutputs:
         assert isinstance(model, ImageClassifier)
         logits, labels = model.logits(batch["images"]), batch["labels"]
         scores, classes = logits.softmax(dim=1).topk(min(5, logits.shape[1]), dim=1)
         loss_sum = float(sum(model.compare(logits, labels).sums.values()))
-        return Guesses(batch["indices"].cpu(), labels.cpu(), classes.cpu(), scores.cpu(), loss_sum)
+        return ClassifierOutputs(
+            batch["indices"].cpu(), labels.cpu(), classes.cpu(), scores.cpu(), loss_sum
+        )
 
-    def result(self, findings: list[Guesses]) -> Evaluation:
-        labels = torch.cat([each.labels for each in findings])
-        guesses = torch.cat([each.classes for each in findings])
+    def result(self, outputs: list[ClassifierOutputs]) -> Evaluation:
+        labels = torch.cat([each.labels for each in outputs])
+        guesses = torch.cat([each.classes for each in outputs])
         hits = guesses == labels[:, None]
         metrics = {"top1": mean(hits[:, 0]), "top5": mean(hits.any(dim=1))}
-        loss = sum(each.loss_sum for each in findings) / len(labels)
+        loss = sum(each.loss_sum for each in outputs) / len(labels)
         return Evaluation(metrics, by_class("top1", hits[:, 0], labels, self._classes), loss)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 
 from torch import Tensor, nn
 
-from halfstep.models.backbones.encoder import build_backbone, pooled
+from halfstep.models.backbones.factory import build_backbone, pooled
 from halfstep.models.backbones.norms import ImageNetInput
 from halfstep.models.backbones.parts import backbone_parts
 from halfstep.models.backbones.resnet import Stem

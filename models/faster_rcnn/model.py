@@ -25,7 +25,7 @@ _FULL_SIZE = 800  # From this image_size on, every default is torchvision's.
 _ANCHOR_PER_STRIDE = 8
 _CANONICAL_ROI_PER_ANCHOR = 224 / 128
 _LIGHT_BACKBONES = ("resnet18", "resnet34")
-_LEAST_SIZE_FOR_STRIDE_4 = 512
+_MIN_SIZE_FOR_STRIDE_4 = 512
 
 
 class RcnnOutput(NamedTuple):
@@ -90,7 +90,7 @@ class FasterRcnn(Detector):
     def fit_settings(cls, settings: Mapping[str, Any], data: DataProfile) -> dict[str, Any]:
         # On a light backbone the level at stride 4 costs twice the backbone itself.
         is_light = (
-            settings["backbone"] in _LIGHT_BACKBONES and data.image_size < _LEAST_SIZE_FOR_STRIDE_4
+            settings["backbone"] in _LIGHT_BACKBONES and data.image_size < _MIN_SIZE_FOR_STRIDE_4
         )
         finest = settings["finest_stride"] or data.inherited.get(
             "finest_stride", 8 if is_light else 4

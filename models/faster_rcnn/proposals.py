@@ -19,7 +19,7 @@ from halfstep.models.boxes import decode_offsets, encode_offsets
 BOX_LOSS_BETA = 1 / 9
 _ASPECTS = (0.5, 1.0, 2.0)
 _OFFSET_WEIGHTS = (1.0, 1.0)
-_FEWEST_BEFORE_NMS = 1000  # a level
+_MIN_BEFORE_NMS = 1000  # a level
 
 
 class AnchorScores(NamedTuple):
@@ -47,9 +47,7 @@ class ProposalNetwork(RegionProposalNetwork):  # type: ignore[misc]
             bg_iou_thresh=0.3,
             batch_size_per_image=sampled_anchors,
             positive_fraction=0.5,
-            pre_nms_top_n={
-                mode: max(count, _FEWEST_BEFORE_NMS) for mode, count in proposals.items()
-            },
+            pre_nms_top_n={mode: max(count, _MIN_BEFORE_NMS) for mode, count in proposals.items()},
             post_nms_top_n=proposals,
             nms_thresh=0.7,
         )

@@ -5,7 +5,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from halfstep.data.colour import to_network_input
-from halfstep.models.backbones.encoder import build_backbone, pooled
+from halfstep.models.backbones.factory import build_backbone, pooled
 from halfstep.models.backbones.norms import ImageNetInput
 from halfstep.models.backbones.resnet import Stem
 from halfstep.models.moco.split_norm import SplitBatchNorm

@@ -21,7 +21,7 @@ _QUERIES_AT_ONCE = 512
 _COLLAPSED_SPREAD = 0.02
 
 
-class Embedded(NamedTuple):
+class Embeddings(NamedTuple):
     features: Tensor  # the backbone's, of unit length
     projections: Tensor  # the head's, of unit length
     labels: Tensor
@@ -33,11 +33,11 @@ class FeatureMonitor:
     def __init__(self, classes: Sequence[str]) -> None:
         self._classes = classes
 
-    def add(self, model: Model, batch: Batch) -> Embedded:
+    def evaluate_batch(self, model: Model, batch: Batch) -> Embeddings:
         assert isinstance(model, Moco)
         features = model.query.features(batch["images"])
         projections = F.normalize(model.query.head(features).float(), dim=1)
-        return Embedded(
+        return Embeddings(
             F.normalize(features, dim=1),
             projections,
             batch["labels"],
@@ -45,8 +45,8 @@ class FeatureMonitor:
             batch["indices"],
         )
 
-    def result(self, findings: list[Embedded]) -> Evaluation:
-        features, projections, labels, sources, _ = map(torch.cat, zip(*findings, strict=True))
+    def result(self, outputs: list[Embeddings]) -> Evaluation:
+        features, projections, labels, sources, _ = map(torch.cat, zip(*outputs, strict=True))
         votes, asks = sources == 1, sources == 0
         # 1 for points spread evenly over the sphere, and 0 for a collapse to one.
         spread = projections[asks].std(dim=0, correction=0).mean().item() * math.sqrt(

@@ -12,9 +12,9 @@ ASPECTS = ((2,), (2, 3), (2, 3), (2, 3), (2,), (2,))  # each also turned on its 
 ANCHORS_PER_CELL = tuple(2 + 2 * len(aspects) for aspects in ASPECTS)
 _STRIDES = (16, 32, 64, 128, 256, 512)
 _SIZES_AT_512 = (51.2, 102.4, 189.4, 276.4, 363.52, 450.6, 492.0)
-_MOST_BOXES = 2_000
+_MAX_BOXES = 2_000
 _SEARCH_FACTORS = (1.5, 1.25, 1.1, 1.05)
-_LEAST_GAIN = 0.005  # in mean log IoU; a size that no box needs stays where it is
+_MIN_GAIN = 0.005  # in mean log IoU; a size that no box needs stays where it is
 
 
 def level_shapes(sizes: Sequence[float], level: int) -> list[tuple[float, float]]:
@@ -41,7 +41,7 @@ def stock_sizes(image_size: int) -> list[float]:
 
 def coverage(sizes: Sequence[float], box_sizes: Tensor, image_size: int) -> float:
     """The mean log of each box's best IoU, so that a rare size left uncovered costs much."""
-    box_sizes = box_sizes[:: max(1, len(box_sizes) // _MOST_BOXES)].clamp(min=1)
+    box_sizes = box_sizes[:: max(1, len(box_sizes) // _MAX_BOXES)].clamp(min=1)
     best = torch.zeros(len(box_sizes))
     for level, stride in enumerate(_STRIDES):
         # On average a box lies a quarter of a cell from the nearest centre, each way.
@@ -63,7 +63,7 @@ def fit_sizes(box_sizes: Tensor, image_size: int) -> list[float]:
                 for change in (factor, 1 / factor)
             ]
             best_score, best = max((coverage(move, box_sizes, image_size), move) for move in moves)
-            if best_score < score + _LEAST_GAIN:
+            if best_score < score + _MIN_GAIN:
                 break
             score, sizes = best_score, best
     return [round(size, 1) for size in sizes]

@@ -13,7 +13,7 @@ from halfstep.models.boxes import centres_and_sizes, encode_offsets, iou
 OFFSET_WEIGHTS = (10.0, 5.0)  # centres and sizes: the inverse of deviations 0.1 and 0.2
 _MATCH_IOU = 0.5
 _ANCHORS_PER_TRUTH = 5
-_LEAST_NEXT_BEST_IOU = 0.15
+_MIN_NEXT_BEST_IOU = 0.15
 _NEGATIVES_PER_POSITIVE = 3
 _TIE_BREAK_PER_PIXEL = 1e-5
 _UNMATCHED = -1
@@ -36,7 +36,7 @@ def match(anchors: Tensor, boxes: Tensor, is_object: Tensor) -> Tensor:
     apart = centres_and_sizes(boxes)[0][:, :, None] - centres_and_sizes(anchors)[0]
     liking = overlaps - _TIE_BREAK_PER_PIXEL * apart.abs().sum(dim=-1)
     best = liking.topk(_ANCHORS_PER_TRUTH, dim=2).values
-    is_next_best = (liking >= best[..., -1:]) & (overlaps >= _LEAST_NEXT_BEST_IOU)
+    is_next_best = (liking >= best[..., -1:]) & (overlaps >= _MIN_NEXT_BEST_IOU)
     claims = overlaps + _MATCH_IOU * is_next_best + (liking == best[..., :1])
     strongest, truth = torch.where(is_object[..., None], claims, 0).max(dim=1)
     return torch.where(strongest >= _MATCH_IOU, truth, _UNMATCHED)

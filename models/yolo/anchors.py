@@ -5,9 +5,9 @@ from torch import Tensor
 
 from halfstep.models.boxes import size_iou
 
-MOST_SIDE_RATIO = 2.2  # An anchor learns from boxes whose sides are within this factor of its own.
-_LEAST_COVERAGE = 0.98
-_MOST_BOXES = 20_000
+MAX_SIDE_RATIO = 2.2  # An anchor learns from boxes whose sides are within this factor of its own.
+_MIN_COVERAGE = 0.98
+_MAX_BOXES = 20_000
 _ROUNDS = 30
 
 
@@ -19,14 +19,14 @@ def side_ratios(sizes: Tensor, anchors: Tensor) -> Tensor:
 
 def anchors_cover(sizes: Tensor, anchors: Tensor) -> bool:
     """Whether nearly all of the (K, 2) box sizes lie within some anchor's reach."""
-    is_covered = side_ratios(sizes, anchors).amin(dim=1) < MOST_SIDE_RATIO
-    return is_covered.float().mean().item() >= _LEAST_COVERAGE
+    is_covered = side_ratios(sizes, anchors).amin(dim=1) < MAX_SIDE_RATIO
+    return is_covered.float().mean().item() >= _MIN_COVERAGE
 
 
 def fit_anchors(sizes: Tensor, count: int) -> Tensor:
     """(K, 2) box sizes → (count, 2) anchors, smallest first, by k-means under IoU."""
     sizes = sizes[sizes.prod(dim=1).argsort(stable=True)].clamp(min=1)
-    sizes = sizes[:: max(1, len(sizes) // _MOST_BOXES)]
+    sizes = sizes[:: max(1, len(sizes) // _MAX_BOXES)]
     # Start spread over the range of sizes rather than their density, or rare sizes get no anchor.
     log_areas = sizes.prod(dim=1).log()
     low, high = log_areas.quantile(torch.tensor([0.01, 0.99])).tolist()

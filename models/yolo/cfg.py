@@ -10,13 +10,13 @@ from halfstep.models.yolo.darknet import ACTIVATIONS
 from halfstep.models.yolo.layers import Anchors, Architecture, Layer, inputs_of
 from halfstep.models.yolo.shapes import LayerError, trace_shapes
 
-WRITTEN_BY_US = "# Exported by halfstep."
-MOST_LAYERS = 2_000
-_MOST_CHANNELS = 65_536
-_MOST_SIDE = 16_384
-_MOST_KERNEL = 64
-_MOST_PARAMETERS = 10**9
-_MOST_MAP_VALUES = 2**31
+EXPORT_HEADER = "# Exported by halfstep."
+MAX_LAYERS = 2_000
+_MAX_CHANNELS = 65_536
+_MAX_SIDE = 16_384
+_MAX_KERNEL = 64
+_MAX_PARAMETERS = 10**9
+_MAX_MAP_VALUES = 2**31
 _SPELLINGS = {"conv": "convolutional", "max": "maxpool", "avg": "avgpool", "network": "net"}
 # Keys that change a layer's output, and that we do not implement, with their harmless value.
 _UNSUPPORTED = {
@@ -87,7 +87,7 @@ class _Section:
 def parse_cfg(text: str, origin: str, size: tuple[int, int] | None = None) -> Architecture:
     """Checked at `size`, a width and height, or else at the cfg's own."""
     net, *sections = _sections(text, origin)
-    own_size = (net.integer("width", "", _MOST_SIDE), net.integer("height", "", _MOST_SIDE))
+    own_size = (net.integer("width", "", _MAX_SIDE), net.integer("height", "", _MAX_SIDE))
     layers = [_layer(section) for section in sections]
     heads = [number for number, layer in enumerate(layers) if isinstance(layer, kinds.Head)]
     if not heads:
@@ -111,7 +111,7 @@ def parse_cfg(text: str, origin: str, size: tuple[int, int] | None = None) -> Ar
         anchors += own if start or not anchors else []
         layers[number] = replace(head, anchors=tuple(start + at for at in head.anchors))
     architecture = Architecture(
-        layers, anchors, sections[heads[0]].integer("classes", 20, _MOST_CHANNELS), own_size
+        layers, anchors, sections[heads[0]].integer("classes", 20, _MAX_CHANNELS), own_size
     )
     _check_shapes(architecture, sections, heads, size or own_size)
     return architecture
@@ -124,8 +124,8 @@ def _sections(text: str, origin: str) -> list[_Section]:
         if line.startswith("[") and line.endswith("]"):
             kind = line[1:-1].lower()
             sections.append(_Section(origin, _SPELLINGS.get(kind, kind), number))
-            if len(sections) > MOST_LAYERS + 1:
-                raise sections[-1].error(f"is past the limit of {MOST_LAYERS:,} layers")
+            if len(sections) > MAX_LAYERS + 1:
+                raise sections[-1].error(f"is past the limit of {MAX_LAYERS:,} layers")
         elif line and not line.startswith(";"):
             key, equals, value = line.partition("=")
             if not equals or not sections:
@@ -144,19 +144,19 @@ def _sections(text: str, origin: str) -> list[_Section]:
 
 def _layer(section: _Section) -> Layer:
     def sources(key: str) -> tuple[int, ...]:
-        return section.integers(key, -MOST_LAYERS, MOST_LAYERS)
+        return section.integers(key, -MAX_LAYERS, MAX_LAYERS)
 
-    stride = section.integer("stride", 2 if section.kind == "upsample" else 1, _MOST_KERNEL)
+    stride = section.integer("stride", 2 if section.kind == "upsample" else 1, _MAX_KERNEL)
     for key in ("stride_x", "stride_y"):
         section.refuse_unless(key, stride)
-    groups = section.integer("groups", 1, _MOST_CHANNELS)
+    groups = section.integer("groups", 1, _MAX_CHANNELS)
     match section.kind:
         case "convolutional":
-            size = section.integer("size", 1, _MOST_KERNEL)
-            padding = section.integer("padding", 0, _MOST_KERNEL, low=0)
-            is_usual = section.integer("pad", 0, _MOST_KERNEL, low=0) or padding == size // 2
+            size = section.integer("size", 1, _MAX_KERNEL)
+            padding = section.integer("padding", 0, _MAX_KERNEL, low=0)
+            is_usual = section.integer("pad", 0, _MAX_KERNEL, low=0) or padding == size // 2
             norm = bool(section.integer("batch_normalize", 0, 1, low=0))
-            filters = section.integer("filters", 1, _MOST_CHANNELS)
+            filters = section.integer("filters", 1, _MAX_CHANNELS)
             activation = section.activation("logistic")
             return kinds.Conv(
                 filters, size, stride, norm, activation, groups, None if is_usual else padding
@@ -175,7 +175,7 @@ def _layer(section: _Section) -> Layer:
         case "scale_channels":
             return kinds.ScaleChannels(sources("from")[0])
         case "maxpool":
-            size = section.integer("size", stride, _MOST_KERNEL)
+            size = section.integer("size", stride, _MAX_KERNEL)
             section.refuse_unless("padding", size - 1)
             return kinds.MaxPool(size, stride)
         case "avgpool":
@@ -191,7 +191,7 @@ def _layer(section: _Section) -> Layer:
 
 
 def _anchors(section: _Section) -> Anchors:
-    values = section.numbers("anchors", 0.001, _MOST_SIDE)
+    values = section.numbers("anchors", 0.001, _MAX_SIDE)
     if len(values) % 2:
         raise section.error("anchors must be pairs of width and height", "anchors")
     return list(zip(values[::2], values[1::2], strict=True))
@@ -216,7 +216,7 @@ def _check_shapes(
                 * layer.size**2
                 // layer.groups
             )
-        if parameters > _MOST_PARAMETERS or math.prod(shapes[number][:3]) > _MOST_MAP_VALUES:
+        if parameters > _MAX_PARAMETERS or math.prod(shapes[number][:3]) > _MAX_MAP_VALUES:
             raise sections[number].error(
                 "is past the limit of a billion weights, or of 2 billion values a map"
             )
@@ -241,7 +241,7 @@ def write_cfg(architecture: Architecture, *, letterbox: bool) -> str:
     blocks = [
         "\n".join([f"[{kind}]", *(f"{k}={v}" for k, v in keys.items())]) for kind, keys in sections
     ]
-    return "\n\n".join([WRITTEN_BY_US, *blocks]) + "\n"
+    return "\n\n".join([EXPORT_HEADER, *blocks]) + "\n"
 
 
 def _keys(layer: Layer, channels: int, architecture: Architecture) -> tuple[str, dict[str, object]]:

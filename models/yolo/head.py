@@ -11,7 +11,7 @@ from halfstep.models.yolo.layers import Head
 OBJECTNESS = 4
 CLASSES = slice(5, None)
 
-_MOST_SIZE_LOGIT = 10.0  # keeps exp() and the areas that follow finite
+_MAX_SIZE_LOGIT = 10.0  # keeps exp() and the areas that follow finite
 
 
 class HeadOutput(NamedTuple):
@@ -23,7 +23,7 @@ class HeadOutput(NamedTuple):
     def decode(self, logits: Tensor, cells: Tensor) -> Tensor:
         """(..., A, 4+) logits, at cells (..., 1, 2) given as column and row → (..., A, 4) boxes."""
         offsets = self.layer.scale_xy * (logits[..., :2].sigmoid() - 0.5) + 0.5
-        sizes = self.anchors * logits[..., 2:4].clamp(max=_MOST_SIZE_LOGIT).exp()
+        sizes = self.anchors * logits[..., 2:4].clamp(max=_MAX_SIZE_LOGIT).exp()
         return from_centres((cells + offsets) * self.cell_size, sizes)
 
     def boxes(self) -> Tensor:

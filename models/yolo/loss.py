@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from halfstep.data.batches import NO_OBJECT
 from halfstep.engine.contract import Losses
 from halfstep.models.boxes import centres_and_sizes, complete_iou, iou, size_iou
-from halfstep.models.yolo.anchors import MOST_SIDE_RATIO, side_ratios
+from halfstep.models.yolo.anchors import MAX_SIDE_RATIO, side_ratios
 from halfstep.models.yolo.head import CLASSES, OBJECTNESS, HeadOutput
 
 _CIOU_BOX_WEIGHT = 2.0
@@ -30,7 +30,7 @@ def ciou_loss(heads: Sequence[HeadOutput], boxes: Tensor, labels: Tensor) -> Los
     """
     ratios = side_ratios(centres_and_sizes(boxes)[1], torch.cat([head.anchors for head in heads]))
     # The best anchor always matches, so that no truth goes unlearned.
-    matches = (ratios < MOST_SIDE_RATIO) | (ratios == ratios.amin(dim=-1, keepdim=True))
+    matches = (ratios < MAX_SIDE_RATIO) | (ratios == ratios.amin(dim=-1, keepdim=True))
     return _over_heads(_ciou_head, heads, boxes, labels, matches)
 
 

@@ -15,7 +15,7 @@ from halfstep.models.yolo.layers import Architecture, Conv
 from halfstep.models.yolo.shapes import trace_shapes
 
 _VERSION = struct.Struct("<3i")
-_MOST_CLASSES = 20_000
+_MAX_CLASSES = 20_000
 _NORM_ORDER = ("bias", "weight", "running_mean", "running_var")
 
 Layout = list[dict[str, tuple[int, ...]]]  # for each convolution, its tensors' shapes in order
@@ -86,7 +86,7 @@ def _classes_of(architecture: Architecture, floats: int) -> int | None:
     """From the length, since a cfg edited for new classes is usually given the old weights."""
     one, two = (sum(map(_floats, _layout(architecture, classes))) for classes in (1, 2))
     more, rest = divmod(floats - one, two - one)
-    return 1 + more if not rest and 0 <= more < _MOST_CLASSES else None
+    return 1 + more if not rest and 0 <= more < _MAX_CLASSES else None
 
 
 def _misfit(floats: int, ends: list[int], layout: Layout) -> str:

@@ -15,8 +15,8 @@ from halfstep.commands.train import _choose_speed_settings, set_up_hardware
 from halfstep.config.arguments import parse_arguments
 from halfstep.config.request import read_request
 from halfstep.engine.device import choose_device
-from halfstep.engine.evaluation import score_findings
-from halfstep.engine.processes import joined
+from halfstep.engine.distributed.processes import process_group
+from halfstep.engine.evaluation import score_outputs
 from tests.several_processes import in_processes
 from tests.simulated_cuda import install, skip_if_unsupported
 from tests.support import REPOSITORY, TINY_RUN
@@ -67,11 +67,11 @@ def score_on_the_simulated_device():
         seen.append([[(each.device.type, each.item()) for each in pair] for pair in findings])
         return "the scores"
 
-    with joined() as processes:
+    with process_group() as processes:
         install()
         device, value = torch.device("cuda", 0), torch.tensor(processes.rank)
         own = {processes.rank: [(value.to(device), value)]}
-        return score_findings(own, SimpleNamespace(result=result), processes, device)[0], seen
+        return score_outputs(own, SimpleNamespace(result=result), processes, device)[0], seen
 
 
 def test_findings_are_scored_once_on_the_device_that_made_them():

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from halfstep.engine.checkpoint_file import FORMAT
+from halfstep.engine.checkpoint.format import FORMAT
 from tests.support import REPOSITORY, checkpoint_of, rows_of, summary_of
 
 # Logged by the release that wrote the fixture, when it went on from there.

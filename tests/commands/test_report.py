@@ -11,7 +11,7 @@ import torch
 from halfstep.data.batches import TrainingBatches
 from halfstep.data.shapes import generate_shapes
 from halfstep.models.detector import Detections
-from halfstep.pictures.mistakes import detection_mistakes
+from halfstep.visualization.mistakes import detection_mistakes
 from tests.small_models import FAMILIES
 from tests.support import summary_of, tensorboard_steps, write_voc
 
@@ -99,6 +99,6 @@ def test_a_run_that_starves_says_so_once(halfstep, monkeypatch):
     monkeypatch.setattr(
         TrainingBatches, "__getitem__", lambda *args: time.sleep(0.01) or build(*args)
     )
-    monkeypatch.setattr("halfstep.engine.reporter._SECONDS_TO_JUDGE", 0)
-    monkeypatch.setattr("halfstep.engine.reporter._MOST_WAITING", 0)
+    monkeypatch.setattr("halfstep.engine.logging.reporter._SECONDS_TO_JUDGE", 0)
+    monkeypatch.setattr("halfstep.engine.logging.reporter._MAX_WAITING", 0)
     assert halfstep.train().out.count("Raise workers") == 1

@@ -9,7 +9,7 @@ from halfstep.data.canvas import Canvas
 from halfstep.data.colour import draw_colour_map, to_network_input
 from halfstep.data.dataset import ImageFiles, Objects, Split
 from halfstep.data.fitted_images import FittedImages
-from halfstep.data.loader import load
+from halfstep.data.loader import load_batches
 from halfstep.data.order import Order
 from halfstep.errors import InputError
 from tests.support import assert_identical
@@ -81,8 +81,8 @@ def test_a_samples_draws_depend_on_its_epoch_and_not_on_its_batch(split):
 
 def test_workers_and_the_cache_change_nothing(split):
     streamed, kept = batches_of(split), batches_of(split)
-    kept.augmenter.images.keep_in_memory()
-    loaded = list(load(streamed, range(4, 9), workers=2, device=torch.device("cpu")))
+    kept.augmenter.images.cache_in_memory()
+    loaded = list(load_batches(streamed, range(4, 9), workers=2, device=torch.device("cpu")))
     assert_identical(loaded, [kept[step] for step in range(4, 9)])
 
 
@@ -90,9 +90,9 @@ def test_a_damaged_image_is_named_without_a_workers_traceback(split):
     split.images.path(2).write_bytes(b"")
     batches = batches_of(split)
     with pytest.raises(InputError, match=r"^\S+2\.png: cannot be read"):
-        list(load(batches, range(3), workers=1, device=torch.device("cpu")))
+        list(load_batches(batches, range(3), workers=1, device=torch.device("cpu")))
     with pytest.raises(InputError, match=r"2\.png"):
-        batches.augmenter.images.keep_in_memory()
+        batches.augmenter.images.cache_in_memory()
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_colour_maps():
 
 def test_multi_scale_changes_the_canvas_every_ten_steps_and_the_boxes_with_it(split):
     plain = batches_of(split, Augmentation(), batch_size=7)
-    scales = plain.augmenter.images.canvas.other_scales(32)
+    scales = plain.augmenter.images.canvas.multiscale_canvases(32)
     batches = TrainingBatches(plain.augmenter, plain.order, scales)
     shapes = [tuple(batches[step]["images"].shape[1:3]) for step in range(0, 100, 5)]
     assert shapes[::2] == shapes[1::2]
@@ -137,5 +137,5 @@ def test_multi_scale_changes_the_canvas_every_ten_steps_and_the_boxes_with_it(sp
     assert (
         batch["images"][batch["labels"][:, 0] == 0][0, y0 + 2 : y1 - 2, x0 + 2 : x1 - 2, 0] > 200
     ).all()
-    sides = [each.width for each in Canvas(416, 416, "stretch").other_scales(32)]
+    sides = [each.width for each in Canvas(416, 416, "stretch").multiscale_canvases(32)]
     assert (sides[0], sides[-1]) == (320, 608)

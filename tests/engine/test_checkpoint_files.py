@@ -5,14 +5,14 @@ import threading
 import pytest
 import torch
 
-from halfstep.engine.checkpoint_file import (
+from halfstep.engine.checkpoint.folder import CheckpointFolder
+from halfstep.engine.checkpoint.format import (
     FORMAT,
     DamagedFileError,
     read_checkpoint,
     read_torch_file,
 )
-from halfstep.engine.checkpoint_folder import CheckpointFolder
-from halfstep.engine.checkpoints import Checkpoints, SavePolicy
+from halfstep.engine.checkpoint.saver import CheckpointSaver, SavePolicy
 from halfstep.engine.progress import Progress
 from halfstep.errors import InputError
 from tests.support import assert_identical
@@ -84,7 +84,7 @@ def test_a_background_save_holds_the_state_of_its_own_step(tmp_path, monkeypatch
     )
     folder = CheckpointFolder(tmp_path)
     state = small_checkpoint() | {"model": {"w": weight}}
-    checkpoints = Checkpoints(folder, SavePolicy(step_intervals=(1,)), progress, lambda: state)
+    checkpoints = CheckpointSaver(folder, SavePolicy(step_intervals=(1,)), progress, lambda: state)
     progress.step = 1
     checkpoints.save_if_due()
     assert folder.files() == []

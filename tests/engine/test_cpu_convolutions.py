@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from halfstep.engine import cpu_convolutions
-from halfstep.engine.device import place
+from halfstep.engine.cpu import convolutions
+from halfstep.engine.device import to_device
 from halfstep.engine.precision import Precision
 from tests.support import relative_error
 
@@ -16,26 +16,26 @@ from tests.support import relative_error
     ("size", "stride", "padding"), [(3, 1, 1), (3, 2, 1), ((5, 2), (1, 3), (2, 0)), (1, 2, 0)]
 )
 def test_gradients_equal_pytorchs(monkeypatch, precision, at_once, size, stride, padding):
-    monkeypatch.setattr(cpu_convolutions, "_HAS_SLOW_WEIGHT_GRADIENTS", True)
-    monkeypatch.setattr(cpu_convolutions, "_PATCH_VALUES_AT_ONCE", at_once)
+    monkeypatch.setattr(convolutions, "_HAS_SLOW_WEIGHT_GRADIENTS", True)
+    monkeypatch.setattr(convolutions, "_PATCH_VALUES_AT_ONCE", at_once)
     torch.manual_seed(0)
     ours = nn.Conv2d(5, 128, size, stride, padding, bias=stride != 2)
     theirs, images = copy.deepcopy(ours), torch.randn(3, 5, 9, 12, requires_grad=True)
-    place(ours, torch.device("cpu"))
+    to_device(ours, torch.device("cpu"))
     with Precision(precision, torch.device("cpu")).autocast():
         output = ours(images)
     found = torch.autograd.grad(output.float().square().sum(), [images, *ours.parameters()])
     expected = torch.autograd.grad(theirs(images).square().sum(), [images, *theirs.parameters()])
     for pair in zip(found, expected, strict=True):
         assert relative_error(pair[:1], pair[1:]) < (1e-5 if precision == "fp32" else 2e-3)
-    assert precision == "fp16" or ("ByProducts" in output.grad_fn.name()) == (size != 1)
+    assert precision == "fp16" or ("MatmulWeightGradient" in output.grad_fn.name()) == (size != 1)
 
 
 def test_a_gradient_penalty_still_works(monkeypatch):
-    monkeypatch.setattr(cpu_convolutions, "_HAS_SLOW_WEIGHT_GRADIENTS", True)
+    monkeypatch.setattr(convolutions, "_HAS_SLOW_WEIGHT_GRADIENTS", True)
     ours = nn.Conv2d(2, 128, 3)
     theirs, images = copy.deepcopy(ours), torch.randn(2, 2, 5, 5, requires_grad=True)
-    place(ours, torch.device("cpu"))
+    to_device(ours, torch.device("cpu"))
     for layer in (ours, theirs):
         slopes = torch.autograd.grad(
             layer(images).square().sum(), [images, layer.weight], create_graph=True
@@ -51,7 +51,7 @@ def test_bf16_gradients_on_maps_smaller_than_the_kernel(size, stride, shape):
     torch.manual_seed(0)
     ours = nn.Conv2d(128, 256, size, stride, size // 2)
     exact, images = copy.deepcopy(ours).double(), torch.randn(2, 128, *shape)
-    place(ours, torch.device("cpu"))
+    to_device(ours, torch.device("cpu"))
     with Precision("bf16", torch.device("cpu")).autocast():
         output = ours(images)
     output.float().square().sum().backward()

@@ -96,5 +96,5 @@ def test_a_useless_pattern_is_an_error(yolo, pattern, message):
 
 def test_overlapping_stages_keep_the_later_release():
     freezer = Freezer(Toy(), [Stage(["backbone.0"]), Stage(["backbone"], 5)])
-    steps = freezer.release_steps()
+    steps = freezer.unfreeze_steps()
     assert (steps["backbone.0.weight"], steps["backbone.1.weight"]) == (math.inf, 5)

@@ -6,8 +6,8 @@ from safetensors.torch import save_file
 from torch import nn
 from torchvision.models import resnet18
 
-from halfstep.engine.transfer import load_initial_weights
-from halfstep.engine.weight_sources import Weights, read_weights
+from halfstep.engine.checkpoint.transfer import load_initial_weights
+from halfstep.engine.checkpoint.weight_sources import Weights, read_weights
 from halfstep.errors import InputError
 from halfstep.models.yolo import Yolo
 from tests.small_models import Toy

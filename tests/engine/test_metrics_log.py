@@ -1,6 +1,6 @@
 import math
 
-from halfstep.engine.metrics_log import MetricsLog
+from halfstep.engine.logging.metrics_log import MetricsLog
 from tests.support import rows_of, tensorboard_steps
 
 

@@ -5,8 +5,8 @@ from datetime import timedelta
 import pytest
 from torch import distributed as dist
 
-from halfstep.engine.processes import joined
-from halfstep.engine.rendezvous import unused_part
+from halfstep.engine.distributed.processes import process_group
+from halfstep.engine.distributed.rendezvous import fresh_store
 from tests.several_processes import in_processes
 
 
@@ -14,8 +14,8 @@ def join_as_under_torchrun(port, late_rank):
     os.environ.update(MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
     if int(os.environ["RANK"]) == late_rank:
         time.sleep(0.5)  # The others meanwhile find what its forerunner left.
-    with joined() as processes:
-        return processes.gather(processes.rank)
+    with process_group() as processes:
+        return processes.all_gather(processes.rank)
 
 
 def test_restarted_processes_meet_in_a_used_store():
@@ -30,4 +30,4 @@ def test_a_process_that_never_comes_is_named():
     store.set_timeout(timedelta(milliseconds=50))
     store.set("halfstep/question/1", "a dead process's")
     with pytest.raises(RuntimeError, match="process 1 never joined"):
-        unused_part(store, 0, 2)
+        fresh_store(store, 0, 2)

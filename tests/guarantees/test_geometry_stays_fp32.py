@@ -21,7 +21,7 @@ def test_convolutions_are_half_and_all_else_fp32(build, precision):
     with updater.precision.autocast():
         outputs = list(model.losses(batch).sums.values())
         if isinstance(model, Detector):
-            outputs += model.scored_boxes(model.eval().look(batch))
+            outputs += model.scored_boxes(model.eval().forward_batch(batch))
     assert seen == {HALVES[precision]}
     assert {tensor.dtype for tensor in (*outputs, *model.parameters())} == {torch.float32}
 
@@ -35,8 +35,8 @@ def test_zero_offsets_decode_to_fp32s_boxes_on_a_large_canvas(build, precision):
         nn.init.zeros_(weight)
     batch = {"images": torch.zeros(1, 800, 1344, 3, dtype=torch.uint8, device=updater.device)}
     with torch.no_grad():
-        expected, _ = model.scored_boxes(model.look(batch))
+        expected, _ = model.scored_boxes(model.forward_batch(batch))
         with updater.precision.autocast():
-            boxes, _ = model.scored_boxes(model.look(batch))
+            boxes, _ = model.scored_boxes(model.forward_batch(batch))
     assert torch.equal(boxes, expected)
     assert boxes.max() > 1000

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from halfstep.engine.processes import joined
+from halfstep.engine.distributed.processes import process_group
 from tests.several_processes import command_in_processes, in_processes
 from tests.small_models import FAMILIES, build_family
 from tests.support import (
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("narrow_models")
 
 
 def first_gradient(family, *keys):
-    with joined() as processes:
+    with process_group() as processes:
         updater, batches = build_family(
             family, "batch_size=11", "optimizer.clip_norm=null", *keys, processes=processes
         )
@@ -61,7 +61,7 @@ def train_with_faults_in_the_second(family, *keys):
         "freeze.until_epoch=1",
         *keys,
     )
-    with joined() as processes:
+    with process_group() as processes:
         updater, batches = build_family(
             family, *keys, "accumulation=auto", processes=processes, steps=6
         )

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from halfstep.engine.processes import Processes, ProcessLostError
+from halfstep.engine.distributed.processes import Processes, ProcessLostError
 from tests.small_models import FAMILIES
 from tests.support import assert_same_run, rows_of
 
@@ -127,7 +127,7 @@ def test_a_process_lost_while_a_step_is_logged_leaves_no_gap(halfstep, recipe, m
         return [value]
 
     with monkeypatch.context() as patch:
-        patch.setattr(Processes, "gather", gather_all_but_counts)
+        patch.setattr(Processes, "all_gather", gather_all_but_counts)
         halfstep.resume("broken", status=1)
     assert "at step 2" in halfstep.resume("broken").out
 

@@ -4,8 +4,8 @@ from torch import nn
 from torchvision.models.detection import FasterRCNN, fasterrcnn_resnet50_fpn
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
-from halfstep.engine.transfer import load_initial_weights
-from halfstep.engine.weight_sources import Weights
+from halfstep.engine.checkpoint.transfer import load_initial_weights
+from halfstep.engine.checkpoint.weight_sources import Weights
 from halfstep.models.detector import DataProfile
 from halfstep.models.faster_rcnn import FasterRcnn
 

@@ -63,7 +63,7 @@ def test_keys_and_queue_move_once_a_committed_update():
     assert updater.update(batch, 1).skipped_for
     with torch.no_grad():
         zeros = torch.zeros(8).long()
-        FeatureMonitor([]).add(
+        FeatureMonitor([]).evaluate_batch(
             model.eval(),
             {"images": batch["images"][:, 0], "labels": zeros, "sources": zeros, "indices": zeros},
         )

@@ -11,9 +11,9 @@ from torch import Tensor
 from halfstep.data.dataset import NORMAL, Split
 from halfstep.models.boxes import iou
 from halfstep.models.detector import Detections
-from halfstep.pictures.drawing import Label
+from halfstep.visualization.drawing import Label
 
-MOST_IMAGES = 1_000  # of a detection set, evenly spaced, to keep the drawing quick
+MAX_IMAGES = 1_000  # of a detection set, evenly spaced, to keep the drawing quick
 _MATCH_IOU = 0.5
 
 Curve = tuple[NDArray[np.float64], NDArray[np.float64]]  # recall, precision
@@ -30,7 +30,7 @@ class Mistakes(NamedTuple):
 def detection_mistakes(
     split: Split, classes: Sequence[str], found: Mapping[int, Detections]
 ) -> Mistakes:
-    images = sorted(found)[:: -(-len(found) // MOST_IMAGES)]
+    images = sorted(found)[:: -(-len(found) // MAX_IMAGES)]
     rows, truths = [], np.zeros(len(classes), np.int64)
     for image in images:
         objects, guesses = split.objects(image), found[image]

@@ -14,7 +14,7 @@ from halfstep.terminal import printable
 
 _GOLDEN_TURN = 0.618  # keeps any number of neighbouring classes apart in hue
 _SHORTEST_LONG_SIDE = 480  # Smaller images are enlarged, or labels would cover them.
-_MOST_TEXT = 40
+_MAX_TEXT = 40
 _GAP = 4
 
 Rectangle = tuple[float, float, float, float]
@@ -50,7 +50,7 @@ def draw_labels(
 
     taken: list[Rectangle] = []
     for label, (x0, y0, x1, y1) in zip(labels, boxes, strict=True):
-        text = printable(label.name)[:_MOST_TEXT] + (
+        text = printable(label.name)[:_MAX_TEXT] + (
             "" if label.score is None else f" {label.score:.2f}"
         )
         width, height = font.getlength(text) + 4, font.size + 3

@@ -11,9 +11,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from halfstep.engine.checkpoint_folder import CheckpointFolder
-from halfstep.engine.checkpoints import SAVED_MESSAGE
-from halfstep.engine.run_files import SUMMARY
+from halfstep.engine.checkpoint.folder import CheckpointFolder
+from halfstep.engine.checkpoint.run_files import SUMMARY
+from halfstep.engine.checkpoint.saver import SAVED_MESSAGE
 from halfstep.errors import InputError, first_line
 from halfstep.files import write_text
 

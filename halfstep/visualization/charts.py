@@ -13,8 +13,8 @@ from halfstep.terminal import printable
 
 log = logging.getLogger(__name__)
 
-MOST_SERIES = 10  # the colours that can be told apart
-_MOST_TEXT = 28
+MAX_SERIES = 10  # the colours that can be told apart
+_MAX_TEXT = 28
 
 
 @contextmanager
@@ -35,7 +35,7 @@ def chart(file: Path, width: float = 7, height: float = 4.5) -> Iterator[Figure]
 
 def short(name: str) -> str:
     """A leading space keeps a name that starts with an underscore in a legend."""
-    return " " + printable(name if len(name) <= _MOST_TEXT else f"{name[: _MOST_TEXT - 1]}…")
+    return " " + printable(name if len(name) <= _MAX_TEXT else f"{name[: _MAX_TEXT - 1]}…")
 
 
 @contextmanager

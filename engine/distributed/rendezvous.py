@@ -13,7 +13,7 @@ from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 _POLL_SECONDS = 0.01
 
 
-def unused_part(store: Store, rank: int, count: int) -> Store:
+def fresh_store(store: Store, rank: int, count: int) -> Store:
     """A part of `store` under a new name, which the main process gives to all the others."""
     name = _ask_for_name(store, rank) if rank else _give_name(store, count)
     return PrefixStore(name, store)

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch import distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
-from halfstep.engine.rendezvous import unused_part
+from halfstep.engine.distributed.rendezvous import fresh_store
 from halfstep.errors import InputError, RunError, first_line
 from halfstep.terminal import show_error
 
@@ -49,7 +49,7 @@ class _Links:
 @dataclass(frozen=True)
 class Processes:
     rank: int = 0
-    count: int = 1
+    world_size: int = 1
     _links: _Links = field(default_factory=_Links, compare=False, repr=False)
 
     @property
@@ -59,17 +59,17 @@ class Processes:
     def connect(self, device: torch.device) -> None:
         """Create the GPUs' communicator now, since its buffers may not fit at peak memory."""
         backend = _DEVICE_BACKENDS.get(device.type)
-        is_needed = self.count > 1 and self._links.device_group is None
+        is_needed = self.world_size > 1 and self._links.device_group is None
         if is_needed and backend and dist.is_backend_available(backend):
             with self._contact():
                 group: Any = dist.new_group(backend=backend, timeout=_DEVICE_TIMEOUT)
             self._links.device_group = group
             # NCCL picks its algorithm by the message's size, and sets each up at its first use.
-            self.add_up([torch.zeros(size, device=device) for size in (_BUCKET_VALUES, 1)])
+            self.all_reduce_sum([torch.zeros(size, device=device) for size in (_BUCKET_VALUES, 1)])
 
-    def add_up(self, tensors: Sequence[Tensor]) -> None:
+    def all_reduce_sum(self, tensors: Sequence[Tensor]) -> None:
         """Sum fp32 tensors over the processes, in place, a bucket at a time."""
-        if self.count == 1:
+        if self.world_size == 1:
             return
         group, buckets = self._links.device_group, list(_buckets(tensors))
         try:
@@ -79,7 +79,9 @@ class Processes:
                 "Out of memory while exchanging gradients. Raise accumulation.steps."
             ) from None
         if group is not None:
-            self.largest(0)  # the confirmation; nothing that can fail in one process may follow it
+            self.all_reduce_max(
+                0
+            )  # the confirmation; nothing that can fail in one process may follow it
         with self._contact():
             works = [dist.all_reduce(flat, group=group, async_op=True) for flat in flats]
             for bucket, flat, work in zip(buckets, flats, works, strict=True):
@@ -88,50 +90,50 @@ class Processes:
                 for tensor, piece in zip(bucket, pieces, strict=True):
                     tensor.copy_(piece.view(tensor.shape))
 
-    def copy_from_main(self, tensors: Iterable[Tensor]) -> None:
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
         with self._contact():
-            for tensor in tensors if self.count > 1 else ():
+            for tensor in tensors if self.world_size > 1 else ():
                 dist.broadcast(received := tensor.cpu().contiguous(), 0)
                 tensor.copy_(received)
 
-    def largest(self, number: int) -> int:
+    def all_reduce_max(self, number: int) -> int:
         """Over the hosts' own connection, so that it does not wait for a GPU."""
-        if self.count == 1:
+        if self.world_size == 1:
             return number
         tensor = torch.tensor(number)
         with self._contact():
             dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return int(tensor)
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every process's value, by rank."""
-        values = [value] * self.count
-        if self.count > 1:
+        values = [value] * self.world_size
+        if self.world_size > 1:
             with self._contact():
                 dist.all_gather_object(values, value)
         return values
 
     def gather_to_main(self, value: T) -> list[T]:
         """Every process's value, by rank, in the main process; an empty list in the others."""
-        values = [value] * self.count if self.is_main else []
-        if self.count > 1:
+        values = [value] * self.world_size if self.is_main else []
+        if self.world_size > 1:
             with self._contact():
                 dist.gather_object(value, values if self.is_main else None)
         return values
 
-    def from_main(self, action: Callable[[], T]) -> T:
+    def run_on_main(self, action: Callable[[], T]) -> T:
         """Only the main process acts; all get its result, or its InputError."""
         outcome = [_outcome(action) if self.is_main else InputError()]  # which is replaced
-        if self.count > 1:
+        if self.world_size > 1:
             with self._contact():
                 dist.broadcast_object_list(outcome)
         return self._unless_failed(outcome[0], outcome)
 
-    def together(self, action: Callable[[], T]) -> T:
+    def run_on_all(self, action: Callable[[], T]) -> T:
         """All act. An InputError in any is raised in all, so that none is left waiting."""
         outcome = _outcome(action)
         return self._unless_failed(
-            outcome, self.gather(outcome if isinstance(outcome, InputError) else None)
+            outcome, self.all_gather(outcome if isinstance(outcome, InputError) else None)
         )
 
     def _unless_failed(self, result: T | InputError, outcomes: Sequence[object]) -> T:
@@ -178,7 +180,7 @@ class Processes:
                 self._links.store.compare_set(_FAILURE_KEY, "", report)  # The first one stays.
 
 
-ALONE = Processes()
+SINGLE_PROCESS = Processes()
 
 
 def is_launched() -> bool:
@@ -187,14 +189,14 @@ def is_launched() -> bool:
 
 
 @contextmanager
-def joined() -> Iterator[Processes]:
+def process_group() -> Iterator[Processes]:
     if not is_launched():
-        yield ALONE
+        yield SINGLE_PROCESS
         return
     has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
-    with ALONE._contact():
+    with SINGLE_PROCESS._contact():
         store, rank, count = next(rendezvous("env://"))
-        store = unused_part(store, rank, count)
+        store = fresh_store(store, rank, count)
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if has_nccl else "gloo",
             store=store,

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from halfstep.pictures.charts import chart, short
+from halfstep.visualization.charts import chart, short
 
 Rows = Sequence[Mapping[str, Any]]  # as in metrics.jsonl
-_MOST_POINTS = 200
+_MAX_POINTS = 200
 
 
 def draw_curves(rows: Rows, releases: Sequence[float], resumes: Sequence[int], file: Path) -> None:
@@ -64,7 +64,7 @@ def _plot(axes: Axes, rows: Rows, name: str, label: str | None, **style: Any) ->
     points = np.array([(row["step"], row[name]) for row in rows if row.get(name) is not None])
     if not len(points):
         return
-    if name.startswith("loss") and name != "loss_scale" and len(points) > _MOST_POINTS:
-        points = np.array([chunk.mean(axis=0) for chunk in np.array_split(points, _MOST_POINTS)])
+    if name.startswith("loss") and name != "loss_scale" and len(points) > _MAX_POINTS:
+        points = np.array([chunk.mean(axis=0) for chunk in np.array_split(points, _MAX_POINTS)])
     marker = "." if name.startswith("val/") or len(points) == 1 else None
     axes.plot(*points.T, label=label, marker=marker, linewidth=1.3, **style)

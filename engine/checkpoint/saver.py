@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.engine.checkpoint_file import FORMAT, Checkpoint
-from halfstep.engine.checkpoint_folder import CheckpointFolder
+from halfstep.engine.checkpoint.folder import CheckpointFolder
+from halfstep.engine.checkpoint.format import FORMAT, Checkpoint
 from halfstep.engine.progress import Progress
 from halfstep.errors import RunError, first_line
 
@@ -30,7 +30,7 @@ class SavePolicy:
     keep_best: bool = True
 
 
-class Checkpoints:
+class CheckpointSaver:
     def __init__(
         self,
         folder: CheckpointFolder,

@@ -47,7 +47,7 @@ def conv2d(*args: Any, **kwargs: Any) -> Tensor:
         case (Tensor() as images, Tensor() as kernel, _, (_, _), (int(), int()), (1, 1), 1) if (
             _gains(images, kernel)
         ):
-            output: Tensor = _ByProducts.apply(images, kernel, *args[2:5])
+            output: Tensor = _MatmulWeightGradient.apply(images, kernel, *args[2:5])
             return output
     return F.conv2d(*args, **kwargs)
 
@@ -60,7 +60,7 @@ def _gains(images: Tensor, kernel: Tensor) -> bool:
     return len(kernel) >= fewest and kernel.shape[2] > 1 and images.numel() > 0
 
 
-class _ByProducts(torch.autograd.Function):
+class _MatmulWeightGradient(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, images: Tensor, kernel: Tensor, bias: Any, stride: Any, padding: Any

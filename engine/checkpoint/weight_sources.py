@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from halfstep.engine.checkpoint_file import (
+from halfstep.engine.checkpoint.format import (
     Checkpoint,
     DamagedFileError,
     check_format,
@@ -18,7 +18,7 @@ from halfstep.engine.checkpoint_file import (
     read_checkpoint,
     read_torch_file,
 )
-from halfstep.engine.run_folder import RunFolder
+from halfstep.engine.checkpoint.run_folder import RunFolder
 from halfstep.errors import InputError, first_line
 
 log = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-from halfstep.engine.checkpoint_file import Checkpoint, DamagedFileError, read_checkpoint
+from halfstep.engine.checkpoint.format import Checkpoint, DamagedFileError, read_checkpoint
 from halfstep.errors import InputError, bulleted
-from halfstep.files import PARTIAL_SUFFIX, replacing
+from halfstep.files import PARTIAL_SUFFIX, atomic_write
 
 log = logging.getLogger(__name__)
 
@@ -44,10 +44,10 @@ class CheckpointFolder:
         """Whole copies rather than links, so that damage to one file spares the others."""
         self.path.mkdir(exist_ok=True)
         first, *others = targets
-        with replacing(first) as partial, partial.open("wb") as file:
+        with atomic_write(first) as partial, partial.open("wb") as file:
             torch.save(checkpoint, file)
         for target in others:
-            with replacing(target) as partial:
+            with atomic_write(target) as partial:
                 shutil.copyfile(first, partial)
 
     def prune(self, step: int, keep: int) -> None:

@@ -13,9 +13,9 @@ from rich.cells import cell_len
 
 from halfstep.engine.contract import Batch, Evaluation
 from halfstep.engine.device import peak_memory_gib
-from halfstep.engine.metrics_log import MetricsLog
+from halfstep.engine.logging.metrics_log import MetricsLog
+from halfstep.engine.logging.timings import WAITING
 from halfstep.engine.progress import Plan, Progress
-from halfstep.engine.timings import WAITING
 from halfstep.engine.update import Outcome, Updater
 from halfstep.terminal import console
 
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 15
 _SECONDS_BETWEEN_REDRAWS = 0.2
-_SECONDS_TO_JUDGE, _MOST_WAITING = 10, 0.3
+_SECONDS_TO_JUDGE, _MAX_WAITING = 10, 0.3
 _LINE_WIDTH = 100
 _ZERO_SCORE = 0.005
 _LEARNING_SCORE = 0.1
@@ -136,7 +136,7 @@ class Reporter:
             "peak_memory_gib": peak_memory_gib(self._updater.device),
         }
         try:
-            shares = self._updater.processes.gather(counts)
+            shares = self._updater.processes.all_gather(counts)
             row |= {name: sum(share.get(name, 0) for share in shares) for name in counts}
         finally:  # A run that loses a process here still saves this step, so it needs its row.
             if self._metrics_log:
@@ -149,7 +149,7 @@ class Reporter:
         waited, trained = now[0] - self._before_steady[0], now[1] - self._before_steady[1]
         if (
             trained > _SECONDS_TO_JUDGE
-            and waited > _MOST_WAITING * trained
+            and waited > _MAX_WAITING * trained
             and not self._has_starved
         ):
             self._has_starved = True

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from halfstep.class_names import match_names
+from halfstep.engine.checkpoint.weight_sources import Weights
 from halfstep.engine.contract import Model
 from halfstep.engine.selection import select
-from halfstep.engine.weight_sources import Weights
 from halfstep.errors import InputError
 
 _WRAPPERS = frozenset({"module", "_orig_mod"})  # from DataParallel, DDP and torch.compile
-_MOST_NAMED = 6
+_MAX_NAMED = 6
 
 
 @dataclass
@@ -143,5 +143,5 @@ def _modules(names: Collection[str]) -> str:
 
 
 def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
+    more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
+    return ", ".join(names[:_MAX_NAMED]) + more

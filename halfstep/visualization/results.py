@@ -11,14 +11,14 @@ from halfstep.data.colour import to_network_input
 from halfstep.data.dataset import Split
 from halfstep.data.image_sets import ImageDataset, ImageSplit
 from halfstep.engine.contract import Batch
-from halfstep.models.moco.monitor import Embedded
-from halfstep.pictures.charts import MOST_SERIES, chart, short
-from halfstep.pictures.dataset_pictures import image_name, labelled_image, truth_labels
-from halfstep.pictures.drawing import Label, draw_labels, sheet
-from halfstep.pictures.mistakes import Mistakes
+from halfstep.models.moco.monitor import Embeddings
+from halfstep.visualization.charts import MAX_SERIES, chart, short
+from halfstep.visualization.dataset_pictures import ground_truth_labels, image_name, labelled_image
+from halfstep.visualization.drawing import Label, draw_labels, sheet
+from halfstep.visualization.mistakes import Mistakes
 
 _QUALITY = 85
-_MOST_CONFUSED = 20
+_MAX_CONFUSED = 20
 _QUERIES, _NEIGHBOURS = 6, 7
 
 
@@ -64,7 +64,7 @@ def draw_comparisons(
     for at in (images if worst else images[:: max(1, len(images) // count)])[:count]:
         tiles += [
             labelled_image(split, at, labels, side)
-            for labels in (truth_labels(split, at, classes), mistakes.predictions[at])
+            for labels in (ground_truth_labels(split, at, classes), mistakes.predictions[at])
         ]
         captions += [f"truth: {image_name(split, at)}", "prediction"]
     sheet(tiles, columns, captions).save(file, quality=_QUALITY)
@@ -79,7 +79,7 @@ def draw_precision_recall(classes: list[str], mistakes: Mistakes, file: Path) ->
     with chart(file, 7.5, 5) as figure:
         axes = figure.subplots()
         for place, label in enumerate(sorted(areas, key=lambda label: areas[label])):
-            if place < MOST_SERIES:
+            if place < MAX_SERIES:
                 axes.plot(
                     *mistakes.curves[label], label=f"{short(classes[label])}  {areas[label]:.2f}"
                 )
@@ -99,7 +99,7 @@ def draw_confusion(classes: list[str], mistakes: Mistakes, file: Path) -> None:
     matrix, names = mistakes.confusion, [*classes, "(background)"]
     errors = (matrix.sum(axis=0) + matrix.sum(axis=1) - 2 * matrix.diagonal())[: len(classes)]
     shown = [
-        *sorted(np.argsort(-errors, kind="stable")[:_MOST_CONFUSED]),
+        *sorted(np.argsort(-errors, kind="stable")[:_MAX_CONFUSED]),
         *range(len(classes), len(matrix)),
     ]
     shares = (matrix / matrix.sum(axis=1, keepdims=True).clip(min=1))[np.ix_(shown, shown)]
@@ -116,14 +116,14 @@ def draw_confusion(classes: list[str], mistakes: Mistakes, file: Path) -> None:
         ticks = range(len(shown)), [short(names[at]) for at in shown]
         axes.set_xticks(*ticks, rotation=45, ha="right")
         axes.set_yticks(*ticks)
-        some = f"\nthe {_MOST_CONFUSED} classes with most errors" * (len(classes) > _MOST_CONFUSED)
+        some = f"\nthe {_MAX_CONFUSED} classes with most errors" * (len(classes) > _MAX_CONFUSED)
         axes.set(title=f"Confusion: {mistakes.condition}{some}", xlabel="predicted", ylabel="truth")
 
 
-def draw_neighbours(dataset: ImageDataset, findings: list[Embedded], file: Path) -> None:
+def draw_neighbours(dataset: ImageDataset, outputs: list[Embeddings], file: Path) -> None:
     """Each row: a validation image, and then the nearest others by their features."""
     features, _, _, sources, indices = (
-        torch.cat(column).cpu() for column in zip(*findings, strict=True)
+        torch.cat(column).cpu() for column in zip(*outputs, strict=True)
     )
     (queries,) = torch.where(sources == 0)
     tiles, captions = [], []
@@ -133,6 +133,8 @@ def draw_neighbours(dataset: ImageDataset, findings: list[Embedded], file: Path)
         nearest = similarities.topk(min(1 + _NEIGHBOURS, len(features)))
         for similarity, row in zip(nearest.values.tolist(), nearest.indices.tolist(), strict=True):
             split, at = dataset.train if sources[row] else dataset.val, int(indices[row])
-            tiles.append(labelled_image(split, at, truth_labels(split, at, dataset.classes), 128))
+            tiles.append(
+                labelled_image(split, at, ground_truth_labels(split, at, dataset.classes), 128)
+            )
             captions.append("query" if row == query else f"{similarity:.2f}")
     sheet(tiles, min(1 + _NEIGHBOURS, len(features)), captions).save(file, quality=_QUALITY)

@@ -14,17 +14,17 @@ import torch
 from halfstep import __version__
 from halfstep.data.dataset import DetectionDataset
 from halfstep.data.image_sets import ImageDataset
-from halfstep.data.loader import Batches, load
+from halfstep.data.loader import Batches, load_batches
+from halfstep.engine.checkpoint.run_files import read_summary
 from halfstep.engine.contract import Evaluator
-from halfstep.engine.metrics_log import MetricsLog, read_rows
-from halfstep.engine.reporter import METRIC_TITLES
-from halfstep.engine.run_files import read_summary
+from halfstep.engine.logging.metrics_log import MetricsLog, read_rows
+from halfstep.engine.logging.reporter import METRIC_TITLES
 from halfstep.files import write_csv, write_text
 from halfstep.models.moco.monitor import FeatureMonitor
-from halfstep.pictures import results
-from halfstep.pictures.charts import never_failing
-from halfstep.pictures.curves import draw_curves
-from halfstep.pictures.mistakes import Mistakes, class_mistakes, detection_mistakes
+from halfstep.visualization import results
+from halfstep.visualization.charts import never_failing
+from halfstep.visualization.curves import draw_curves
+from halfstep.visualization.mistakes import Mistakes, class_mistakes, detection_mistakes
 
 _TITLES = {
     "curves.png": "Curves",
@@ -49,8 +49,8 @@ class Material(NamedTuple):
     folder: Path
     dataset: DetectionDataset | ImageDataset | None
     training: Batches
-    evaluator: Evaluator | None
-    findings: list[Any]  # of the latest evaluation by this process; empty if it made none
+    evaluator: Evaluator[Any] | None
+    outputs: list[Any]  # of the latest evaluation by this process; empty if it made none
     releases: Sequence[float]
     device: torch.device
 
@@ -70,7 +70,7 @@ def write_report(material: Material, metrics_log: MetricsLog) -> None:
 def _pictures(
     material: Material, summary: dict[str, Any]
 ) -> Iterator[tuple[str, Callable[[Path], None]]]:
-    dataset, findings = material.dataset, material.findings
+    dataset, outputs = material.dataset, material.outputs
     yield (
         "curves.png",
         partial(draw_curves, read_rows(material.folder), material.releases, summary["resumed_at"]),
@@ -82,24 +82,24 @@ def _pictures(
     @cache
     def mistakes() -> Mistakes:
         if isinstance(dataset, DetectionDataset):
-            found = {at: each for batch in findings for at, each in batch.detections.items()}
+            found = {at: each for batch in outputs for at, each in batch.detections.items()}
             return detection_mistakes(dataset.val, classes, found)
         return class_mistakes(
-            classes, *(torch.cat(column) for column in list(zip(*findings, strict=True))[:4])
+            classes, *(torch.cat(column) for column in list(zip(*outputs, strict=True))[:4])
         )
 
     def draw_batch(file: Path) -> None:
-        (batch,) = load(material.training, range(1), workers=0, device=material.device)
+        (batch,) = load_batches(material.training, range(1), workers=0, device=material.device)
         results.draw_batch(batch, classes, file)
 
     yield "batch.jpg", draw_batch
     if (
-        findings
+        outputs
         and isinstance(material.evaluator, FeatureMonitor)
         and isinstance(dataset, ImageDataset)
     ):
-        yield "neighbours.jpg", partial(results.draw_neighbours, dataset, findings)
-    elif findings:
+        yield "neighbours.jpg", partial(results.draw_neighbours, dataset, outputs)
+    elif outputs:
         yield (
             "predictions.jpg",
             lambda file: results.draw_comparisons(

@@ -8,11 +8,11 @@ from PIL import Image
 from halfstep.data.dataset import CROWD, DIFFICULT, DetectionDataset, Split
 from halfstep.data.image_files import Size
 from halfstep.data.image_sets import ImageDataset, ImageSplit
-from halfstep.pictures.charts import MOST_SERIES, chart, never_failing, short
-from halfstep.pictures.drawing import Label, draw_labels, sheet
+from halfstep.visualization.charts import MAX_SERIES, chart, never_failing, short
+from halfstep.visualization.drawing import Label, draw_labels, sheet
 
 _SAMPLES = 12
-_MOST_POINTS = 3_000  # a class
+_MAX_POINTS = 3_000  # a class
 _KIND_SUFFIXES = {CROWD: " (crowd)", DIFFICULT: " (difficult)"}
 
 
@@ -22,7 +22,7 @@ def draw_dataset(dataset: DetectionDataset | ImageDataset, folder: Path) -> list
     with never_failing("the samples"):
         indices = sorted(set(np.linspace(0, len(split) - 1, _SAMPLES).astype(int).tolist()))
         tiles = [
-            labelled_image(split, at, truth_labels(split, at, dataset.classes), 400)
+            labelled_image(split, at, ground_truth_labels(split, at, dataset.classes), 400)
             for at in indices
         ]
         sheet(tiles, 4, [image_name(split, at) for at in indices]).save(
@@ -41,7 +41,7 @@ def image_name(split: Split | ImageSplit, index: int) -> str:
     return path.name if path else f"image {index}"
 
 
-def truth_labels(split: Split | ImageSplit, index: int, classes: list[str]) -> list[Label]:
+def ground_truth_labels(split: Split | ImageSplit, index: int, classes: list[str]) -> list[Label]:
     if isinstance(split, ImageSplit):
         return [Label(classes[label], label) for label in [int(split.labels[index])] if classes]
     rows = zip(*(column.tolist() for column in split.objects(index)), strict=True)
@@ -68,19 +68,19 @@ def _draw_box_sizes(split: Split, classes: list[str], file: Path) -> None:
     ]
     with chart(file, 7, 5.5) as figure:
         axes = figure.subplots()
-        for label in commonest[:MOST_SERIES]:
+        for label in commonest[:MAX_SERIES]:
             points = shares[labels == label]
             axes.scatter(
-                points[:_MOST_POINTS, 0],
-                points[:_MOST_POINTS, 1],
+                points[:_MAX_POINTS, 0],
+                points[:_MAX_POINTS, 1],
                 s=8,
                 alpha=0.5,
                 label=f"{short(classes[label])} ({len(points):,})",
             )
-        if len(rest := shares[np.isin(labels, commonest[MOST_SERIES:])]):
+        if len(rest := shares[np.isin(labels, commonest[MAX_SERIES:])]):
             axes.scatter(
-                rest[:_MOST_POINTS, 0],
-                rest[:_MOST_POINTS, 1],
+                rest[:_MAX_POINTS, 0],
+                rest[:_MAX_POINTS, 1],
                 s=6,
                 color="lightgrey",
                 zorder=0,

@@ -1,0 +1,1 @@
+"""Data-parallel training across several processes."""

@@ -1,0 +1,1 @@
+"""Progress output, metric logs and profiling."""
