@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from halfstep.models.backbones.base import Backbone
 from halfstep.models.backbones.norms import NormLayer
 
 # The output channels of each depthwise-separable block, by stage.
@@ -15,9 +16,7 @@ def conv_norm_relu(
     return nn.Sequential(convolution, norm(outputs), nn.ReLU(inplace=True))
 
 
-class MobileNetV1(nn.Module):
-    """Gives each stage's features, at strides 4 to 32."""
-
+class MobileNetV1(Backbone):
     def __init__(self, norm: NormLayer) -> None:
         super().__init__()
 
@@ -27,7 +26,7 @@ class MobileNetV1(nn.Module):
 
         self.stem = nn.Sequential(conv_norm_relu(3, 32, 3, norm, stride=2), separable(32, 64, 1))
         self.stages = {"stem": ["stem"]}
-        self.channels = [widths[-1] for widths in _STAGES]
+        self.channels, self.strides = [widths[-1] for widths in _STAGES], [4, 8, 16, 32]
         channels = 64
         for stage, widths in enumerate(_STAGES, start=1):
             blocks = nn.Sequential()

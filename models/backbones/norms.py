@@ -7,23 +7,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from halfstep.models.backbones.base import Backbone
+
 NormLayer = Callable[[int], nn.Module]
 NormName = Literal["live", "frozen"]
 
 
-class ImageNetInput(nn.Module):
-    """RGB in 0..1 → the scale that torchvision's and timm's ResNets were trained on."""
+class InputNormalisation(nn.Module):
+    """Normalises RGB in 0..1 with the mean and standard deviation that a backbone expects."""
 
     mean: Tensor
-    deviation: Tensor
+    std: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, backbone: Backbone) -> None:
         super().__init__()
-        for name, values in (("mean", (0.485, 0.456, 0.406)), ("deviation", (0.229, 0.224, 0.225))):
+        for name, values in (("mean", backbone.input_mean), ("std", backbone.input_std)):
             self.register_buffer(name, torch.tensor(values).view(3, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        return (images - self.mean) / self.deviation
+        return (images - self.mean) / self.std
 
 
 class FrozenBatchNorm(nn.Module):
@@ -36,13 +38,10 @@ class FrozenBatchNorm(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        for name, value in (
-            ("weight", 1.0),
-            ("bias", 0.0),
-            ("running_mean", 0.0),
-            ("running_var", 1.0),
-        ):
-            self.register_buffer(name, torch.full((channels,), value))
+        self.register_buffer("weight", torch.ones(channels))
+        self.register_buffer("bias", torch.zeros(channels))
+        self.register_buffer("running_mean", torch.zeros(channels))
+        self.register_buffer("running_var", torch.ones(channels))
 
     def forward(self, features: Tensor) -> Tensor:
         return F.batch_norm(features, self.running_mean, self.running_var, self.weight, self.bias)

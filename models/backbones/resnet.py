@@ -1,13 +1,16 @@
 """ResNets from torchvision's blocks and with its names, at any width and with either stem."""
 
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
+from halfstep.models.backbones.base import Backbone
 from halfstep.models.backbones.norms import FrozenBatchNorm, NormLayer
 
-Stem = Literal["standard", "small"]  # a 7×7 or a 3×3 kernel
+Stem = Literal["standard", "small"]  # The first convolution is 7×7 or 3×3.
+_BLOCKS = (BasicBlock, Bottleneck)
 
 
 class _Design(NamedTuple):
@@ -27,19 +30,20 @@ RESNETS = {
 }
 
 
-class ResNet(nn.Module):
-    """Gives each stage's features: at strides 4 to 32, or 1 to 8 with `full_resolution`."""
-
+class ResNet(Backbone):
     def __init__(
         self, name: str, norm: NormLayer, width: int, stem: Stem, *, full_resolution: bool = False
     ) -> None:
         super().__init__()
         block, depths, inner_width = RESNETS[name]
-        size, stride = 3 if stem == "small" else 7, 1 if full_resolution else 2
+        make_block = partial(block, base_width=inner_width, norm_layer=norm)
+        size = 3 if stem == "small" else 7
+        stride = 1 if full_resolution else 2
         self.conv1 = nn.Conv2d(3, width, size, stride, size // 2, bias=False)
         self.bn1 = norm(width)
         self.maxpool = nn.Identity() if full_resolution else nn.MaxPool2d(3, 2, 1)
-        self.channels: list[int] = []
+        self.channels = []
+        self.strides = [1, 2, 4, 8] if full_resolution else [4, 8, 16, 32]
         self.stages = {"stem": ["conv1", "bn1"]}
         channels = width
         for stage, depth in enumerate(depths):
@@ -49,16 +53,7 @@ class ResNet(nn.Module):
                 if stride > 1 or channels != outputs:
                     shortcut = nn.Conv2d(channels, outputs, 1, stride, bias=False)
                     projection = nn.Sequential(shortcut, norm(outputs))
-                blocks.append(
-                    block(
-                        channels,
-                        planes,
-                        stride,
-                        projection,
-                        base_width=inner_width,
-                        norm_layer=norm,
-                    )
-                )
+                blocks.append(make_block(channels, planes, stride, projection))
                 channels = outputs
             self.add_module(f"layer{stage + 1}", nn.Sequential(*blocks))
             self.stages[f"layer{stage + 1}"] = [f"layer{stage + 1}"]
@@ -75,12 +70,10 @@ class ResNet(nn.Module):
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
-        for module in self.modules():
-            # Deep nets learn sooner if each block starts as the identity, and shallow ones later.
-            if isinstance(module, Bottleneck) and isinstance(module.bn3, nn.BatchNorm2d):
-                nn.init.zeros_(module.bn3.weight)
-            # Under a frozen norm nothing else would keep fresh activations within fp16's range.
-            elif isinstance(module, BasicBlock | Bottleneck) and isinstance(
-                module.bn1, FrozenBatchNorm
-            ):
-                nn.init.zeros_(getattr(module, "conv3", module.conv2).weight)
+        for block in self.modules():
+            # Deep ResNets learn faster if each block starts as the identity. Shallow ones do not.
+            if isinstance(block, Bottleneck) and isinstance(block.bn3, nn.BatchNorm2d):
+                nn.init.zeros_(block.bn3.weight)
+            # With frozen batch norm, this is what keeps untrained activations in fp16's range.
+            elif isinstance(block, _BLOCKS) and isinstance(block.bn1, FrozenBatchNorm):
+                nn.init.zeros_(getattr(block, "conv3", block.conv2).weight)

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from halfstep.models.backbones.base import Backbone
 from halfstep.models.backbones.norms import NormLayer
 
 WIDE_RESNETS = {"wrn16_8": (16, 8), "wrn28_2": (28, 2), "wrn28_10": (28, 10)}  # depth, widening
@@ -22,7 +23,7 @@ class _Block(nn.Module):
         return residual + skipped
 
 
-class WideResNet(nn.Module):
+class WideResNet(Backbone):
     """Gives one map, at stride 4. A `width` of 64 is the published network."""
 
     def __init__(self, name: str, norm: NormLayer, width: int) -> None:
@@ -38,7 +39,7 @@ class WideResNet(nn.Module):
                 blocks.append(_Block(channels, channels := base * widening << group, stride, norm))
             self.groups.append(blocks)
         self.norm = norm(channels)
-        self.channels = [channels]
+        self.channels, self.strides = [channels], [4]
         self.stages = {"stem": ["conv1"], "layer1": ["groups.0"], "layer2": ["groups.1"]}
         self.stages["layer3"] = ["groups.2", "norm"]
         for module in self.modules():

@@ -12,9 +12,10 @@ from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 from halfstep.data.batches import NO_OBJECT
 from halfstep.engine.contract import Losses
 from halfstep.errors import InputError
-from halfstep.models.backbones.norms import NORM_LAYERS, ImageNetInput, NormName
-from halfstep.models.backbones.parts import backbone_parts
-from halfstep.models.backbones.resnet import ResNet, Stem
+from halfstep.models.backbones.base import Backbone
+from halfstep.models.backbones.factory import build_backbone
+from halfstep.models.backbones.norms import NORM_LAYERS, InputNormalisation, NormName
+from halfstep.models.backbones.resnet import Stem
 from halfstep.models.detector import DataProfile, Detector
 from halfstep.models.faster_rcnn.proposals import AnchorScores, ProposalNetwork
 from halfstep.models.faster_rcnn.regions import RegionHead
@@ -36,19 +37,16 @@ class RcnnOutput(NamedTuple):
 
 
 class _Pyramid(nn.Module):
-    def __init__(self, body: ResNet, levels: int) -> None:
+    def __init__(self, body: Backbone, finest_stride: int) -> None:
         super().__init__()
-        self.body = body
-        self.fpn = FeaturePyramidNetwork(
-            body.channels[-levels:], PYRAMID_CHANNELS, LastLevelMaxPool()
-        )
-        self._levels = levels
+        self.body, self._first_level = body, body.strides.index(finest_stride)
+        channels = body.channels[self._first_level :]
+        self.fpn = FeaturePyramidNetwork(channels, PYRAMID_CHANNELS, LastLevelMaxPool())
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        stages = self.body(images)[-self._levels :]
-        return list(
-            self.fpn(OrderedDict((str(at), each) for at, each in enumerate(stages))).values()
-        )
+        maps = self.body(images)[self._first_level :]
+        named = OrderedDict((str(level), each) for level, each in enumerate(maps))
+        return list(self.fpn(named).values())
 
 
 class FasterRcnn(Detector):
@@ -75,8 +73,9 @@ class FasterRcnn(Detector):
                 f"model.anchor_sizes: needs one size for each of the strides {list(strides)}, not "
                 f"{len(anchor_sizes)}. Change it, or model.finest_stride."
             )
-        self.standardise = ImageNetInput()
-        self.backbone = _Pyramid(ResNet(backbone, NORM_LAYERS[norm], width, stem), len(strides) - 1)
+        body = build_backbone(backbone, width, stem, NORM_LAYERS[norm])
+        self.standardise = InputNormalisation(body)
+        self.backbone = _Pyramid(body, finest_stride)
         proposals = {"training": train_proposals, "testing": test_proposals}
         self.rpn = ProposalNetwork(PYRAMID_CHANNELS, anchor_sizes, sampled_anchors, proposals)
         canonical_size = _CANONICAL_ROI_PER_ANCHOR * anchor_sizes[strides.index(16)]
@@ -133,7 +132,7 @@ class FasterRcnn(Detector):
 
     def parts(self) -> dict[str, list[str]]:
         own = {"neck": ["backbone.fpn"], "head": ["rpn", "roi_heads"]}
-        return backbone_parts(self.backbone.body.stages, "backbone.body") | own
+        return self.backbone.body.parts("backbone.body") | own
 
     def class_rows(self, classes: Sequence[str]) -> dict[str, list[Hashable]]:
         return {

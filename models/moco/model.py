@@ -5,7 +5,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from halfstep.engine.contract import Batch, Losses, Model
-from halfstep.models.backbones.parts import backbone_parts
 from halfstep.models.backbones.resnet import Stem
 from halfstep.models.moco.encoder import Encoder
 
@@ -59,9 +58,7 @@ class Moco(Model):
             self.key.load_state_dict(self.query.state_dict())
 
     def parts(self) -> dict[str, list[str]]:
-        return backbone_parts(self.query.backbone.stages, "query.backbone") | {
-            "head": ["query.head"]
-        }
+        return self.query.backbone.parts("query.backbone") | {"head": ["query.head"]}
 
     @torch.no_grad()
     def _keys(self, images: Tensor) -> Tensor:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.engine.contract import Losses
-from halfstep.models.backbones.mobilenet import MobileNetV1, conv_norm_relu
-from halfstep.models.backbones.norms import NORM_LAYERS, ImageNetInput, NormName
-from halfstep.models.backbones.parts import backbone_parts
-from halfstep.models.backbones.resnet import ResNet, Stem
+from halfstep.models.backbones.factory import build_backbone
+from halfstep.models.backbones.mobilenet import conv_norm_relu
+from halfstep.models.backbones.norms import NORM_LAYERS, InputNormalisation, NormName
+from halfstep.models.backbones.resnet import Stem
 from halfstep.models.boxes import decode_offsets
 from halfstep.models.detector import DataProfile, Detector
 from halfstep.models.ssd.anchors import (
@@ -44,13 +44,8 @@ class Ssd(Detector):
         max_detections: int,
     ) -> None:
         super().__init__(classes, nms_iou, max_detections)
-        self.standardise = ImageNetInput()
-        layer = NORM_LAYERS[norm]
-        self.backbone = (
-            MobileNetV1(layer)
-            if backbone == "mobilenet_v1"
-            else ResNet(backbone, layer, width, stem)
-        )
+        network = build_backbone(backbone, width, stem, NORM_LAYERS[norm])
+        self.standardise, self.backbone = InputNormalisation(network), network
         widths = [*self.backbone.channels[-2:], *_EXTRA_WIDTHS]
         self.extras = nn.ModuleList(
             nn.Sequential(
@@ -105,7 +100,7 @@ class Ssd(Detector):
 
     def parts(self) -> dict[str, list[str]]:
         own = {"neck": ["extras"], "head": ["class_heads", "box_heads"]}
-        return backbone_parts(self.backbone.stages, "backbone") | own
+        return self.backbone.parts("backbone") | own
 
     def class_rows(self, classes: Sequence[str]) -> dict[str, list[Hashable]]:
         return {

@@ -3,6 +3,7 @@ import torch
 import torchvision
 from torch import nn
 
+from halfstep.models.backbones.factory import build_backbone
 from halfstep.models.backbones.mobilenet import MobileNetV1
 from halfstep.models.backbones.norms import FrozenBatchNorm
 from halfstep.models.backbones.resnet import RESNETS, ResNet
@@ -45,3 +46,14 @@ def test_frozen_batch_norm_keeps_half_features_half():
     norm = FrozenBatchNorm(2).train()
     assert norm(torch.ones(3, 2, 2, 2).half()).dtype == torch.float16
     assert norm.running_mean.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("full_resolution", [False, True])
+@pytest.mark.parametrize("name", ["resnet18", "resnet50", "wrn16_8", "mobilenet_v1"])
+def test_a_backbone_states_its_real_shapes_and_stages(narrow_models, name, full_resolution):
+    backbone = build_backbone(name, 4, "small", nn.BatchNorm2d, full_resolution=full_resolution)
+    maps = backbone(torch.rand(2, 3, 64, 64))
+    assert [each.shape[1] for each in maps] == backbone.channels
+    assert [64 // each.shape[2] for each in maps] == backbone.strides
+    staged = [backbone.get_submodule(path) for paths in backbone.stages.values() for path in paths]
+    assert set(nn.ModuleList(staged).parameters()) == set(backbone.parameters())
