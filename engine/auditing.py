@@ -17,7 +17,7 @@ from halfstep.engine.batch_norm import accept_single_values
 from halfstep.engine.buffers import BufferSnapshot
 from halfstep.engine.contract import Batch, Model
 from halfstep.engine.device import to_device
-from halfstep.engine.diagnosis import watch_layers
+from halfstep.engine.diagnosis import NonFinite, watch_layers
 from halfstep.engine.gradients import seed_generators
 from halfstep.engine.keep_fp32 import keep_in_fp32
 from halfstep.engine.precision import Precision, PrecisionName
@@ -49,7 +49,7 @@ class Layer:
 class Pass:
     scale: float
     layers: dict[str, Layer] = field(default_factory=dict)  # in the order in which they ran
-    first_bad: str | None = None
+    first_bad: NonFinite | None = None
 
     @property
     def underflowing(self) -> list[str]:
@@ -80,7 +80,7 @@ class Auditor:
         result = self._pass(setting)
         while (
             setting.precision == "fp16"
-            and (result.first_bad or "").startswith("the gradient")
+            and (result.first_bad and result.first_bad.is_gradient)
             and setting.scale > _LOWEST_SCALE
         ):
             setting = setting._replace(scale=setting.scale / 4)
@@ -104,7 +104,7 @@ class Auditor:
             name
             for name, layer in self.exact.layers.items()
             if (layer.has_weights and max(layer.largest, layer.largest_input) > limit)
-            or name in (failed.first_bad or "").replace(".weight", "").replace(".bias", "").split()
+            or (failed.first_bad and name == failed.first_bad.layer)
         ]
 
     def _pass(self, setting: Setting) -> Pass:
@@ -118,7 +118,7 @@ class Auditor:
             layer.largest_input = max(layer.largest_input, _largest(inputs))
 
         with ExitStack() as hooks:
-            findings = hooks.enter_context(watch_layers(model))
+            found = hooks.enter_context(watch_layers(model))
             for name, module in model.named_modules():
                 if not list(module.children()):
                     hooks.enter_context(module.register_forward_hook(partial(record, name)))
@@ -127,10 +127,10 @@ class Auditor:
                     seed_generators(self._device, self._seed, number, at)
                     with precision.autocast():
                         total = torch.stack(list(model.losses(part).sums.values())).sum()
-                    if not findings and not total.isfinite():
-                        findings.append("the loss")
+                    if not found and not total.isfinite():
+                        found.append(NonFinite("the loss"))
                     precision.backward(total, setting.scale / batch_length(batch))
-        result.first_bad = findings[0] if findings else None
+        result.first_bad = found[0] if found else None
         for name, layer in result.layers.items():
             # Not the bias, whose gradient before a norm layer is rounding noise.
             gradient = getattr(getattr(model.get_submodule(name), "weight", None), "grad", None)

@@ -3,29 +3,41 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 
-@contextmanager
-def watch_layers(model: nn.Module) -> Iterator[list[str]]:
-    """Yield a list that fills with the non-finite values seen, in the order they are computed."""
-    findings: list[str] = []
+class NonFinite(NamedTuple):
+    """Where a NaN or an infinity appeared. It prints as its description."""
 
-    def check(what: str, values: Any) -> None:
+    description: str
+    layer: str | None = None
+    is_gradient: bool = False
+
+    def __str__(self) -> str:
+        return self.description
+
+
+@contextmanager
+def watch_layers(model: nn.Module) -> Iterator[list[NonFinite]]:
+    """Yield a list that receives the first non-finite value of any forward or backward pass."""
+    found: list[NonFinite] = []
+
+    def check(where: NonFinite, values: Any) -> None:
         tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
-        if not findings and not all(tensor.isfinite().all() for tensor in tensors):
-            findings.append(what)
+        if not found and not all(tensor.isfinite().all() for tensor in tensors):
+            found.append(where)
 
     def after_forward(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
-        check(f"the input of {name}", inputs)
-        check(f"the output of {name}", output)
+        check(NonFinite(f"the input of {name}", name), inputs)
+        check(NonFinite(f"the output of {name}", name), output)
         if getattr(module, "track_running_stats", False):
-            check(f"the running statistics of {name}", list(module.buffers()))
+            check(NonFinite(f"the running statistics of {name}", name), list(module.buffers()))
         if isinstance(output, Tensor) and output.requires_grad:
-            output.register_hook(partial(check, f"the gradient that reaches {name}"))
+            where = NonFinite(f"the gradient that reaches {name}", name, is_gradient=True)
+            output.register_hook(partial(check, where))
 
     with ExitStack() as hooks:
         for name, module in model.named_modules():
@@ -33,5 +45,7 @@ def watch_layers(model: nn.Module) -> Iterator[list[str]]:
                 hooks.enter_context(module.register_forward_hook(partial(after_forward, name)))
         for name, weight in model.named_parameters():
             if weight.requires_grad:
-                hooks.enter_context(weight.register_hook(partial(check, f"the gradient of {name}")))
-        yield findings
+                layer = name.rpartition(".")[0]
+                where = NonFinite(f"the gradient of {name}", layer, is_gradient=True)
+                hooks.enter_context(weight.register_hook(partial(check, where)))
+        yield found

@@ -13,7 +13,7 @@ from halfstep.engine.buffers import BufferSnapshot
 from halfstep.engine.compiling import CompiledLosses, CompileMode
 from halfstep.engine.contract import Batch, Losses, Model
 from halfstep.engine.device import release_memory
-from halfstep.engine.diagnosis import watch_layers
+from halfstep.engine.diagnosis import NonFinite, watch_layers
 from halfstep.engine.distributed.processes import SINGLE_PROCESS, Processes
 from halfstep.engine.ema import Ema
 from halfstep.engine.freezing import Freezer
@@ -93,10 +93,10 @@ class Updater:
                 scale = max(scale / 2, self.loss_scale.floor)
                 retries += 1
             else:
-                with watch_layers(self.model) as findings:  # again, uncompiled, to name the layer
+                with watch_layers(self.model) as found:  # again, uncompiled, to name the layer
                     self._attempt(self.model.losses, batch, samples, step, scale)
                 self._roll_back()
-                culprit = self._culprit(findings, attempt)
+                culprit = self._culprit(found, attempt)
                 return Outcome(attempt.losses, attempt.gradient_norm, scale, retries, culprit)
 
     def stateful(self) -> dict[str, Any]:
@@ -151,15 +151,15 @@ class Updater:
         self._clear_gradients()
         self.is_consistent = True
 
-    def _culprit(self, own_findings: list[str], failed: Attempt) -> str:
+    def _culprit(self, found_here: list[NonFinite], failed: Attempt) -> str:
         """A forward pass's fault comes first, since it spoils the gradients in every process."""
-        findings = [each for found in self.processes.all_gather(own_findings) for each in found]
-        findings.sort(key=lambda finding: finding.startswith("the gradient"))
+        found = [each for own in self.processes.all_gather(found_here) for each in own]
+        found.sort(key=lambda each: each.is_gradient)
         bad_losses = [name for name, value in failed.losses.items() if not math.isfinite(value)]
-        if bad_losses and (not findings or findings[0].startswith("the gradient")):
+        if bad_losses and (not found or found[0].is_gradient):
             return f"the {bad_losses[0]} loss"
-        if findings:
-            return findings[0]
+        if found:
+            return str(found[0])
         return "the gradients' norm" if failed.forward_is_finite else "the model's buffers"
 
     def _clear_gradients(self) -> None:

@@ -29,6 +29,11 @@ class CheckpointFolder:
     def best(self) -> Path:
         return self.path / "best.pt"
 
+    @property
+    def marker(self) -> Path:
+        """An empty file that the first save leaves outside the folder, so that it outlives it."""
+        return self.path.with_name(".saved")
+
     def numbered(self, step: int) -> Path:
         return self.path / f"step-{step}.pt"
 
@@ -46,6 +51,7 @@ class CheckpointFolder:
         first, *others = targets
         with atomic_write(first) as partial, partial.open("wb") as file:
             torch.save(checkpoint, file)
+        self.marker.touch()
         for target in others:
             with atomic_write(target) as partial:
                 shutil.copyfile(first, partial)

@@ -9,11 +9,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import yaml
 from filelock import FileLock, Timeout
 
 from halfstep.engine.checkpoint.folder import CheckpointFolder
-from halfstep.engine.checkpoint.run_files import SUMMARY
-from halfstep.engine.checkpoint.saver import SAVED_MESSAGE
+from halfstep.engine.checkpoint.run_files import SUMMARY, read_summary
 from halfstep.errors import InputError, first_line
 from halfstep.files import write_text
 
@@ -36,10 +36,17 @@ class RunFolder:
         return any((self.path / name).exists() for name in _RUN_FILES)
 
     def has_ever_saved(self) -> bool:
-        """Also true where the checkpoints have since been deleted."""
-        with suppress(OSError):
-            return SAVED_MESSAGE.encode() in (self.path / _LOG).read_bytes()
-        return False
+        """Whether this run has had a checkpoint, even if it has since been deleted."""
+        if self.checkpoints.marker.exists():
+            return True
+        # Version 0.1 left no marker, but a run that stopped or resumed past step 0 had saved.
+        summary = read_summary(self.path)
+        if summary.get("status") == "failed" or not summary.get("step"):
+            return False
+        with suppress(OSError, yaml.YAMLError, KeyError, TypeError):
+            config = yaml.safe_load((self.path / "config.yaml").read_bytes())
+            return bool(config["checkpoint"]["enabled"])
+        return True
 
     @contextmanager
     def locked(self) -> Iterator[None]:

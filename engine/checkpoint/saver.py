@@ -18,8 +18,6 @@ from halfstep.errors import RunError, first_line
 
 log = logging.getLogger(__name__)
 
-SAVED_MESSAGE = "Saved step"
-
 
 @dataclass(frozen=True)
 class SavePolicy:
@@ -121,5 +119,5 @@ class CheckpointSaver:
             )
             log.warning(f"Step {step:,} could not be saved ({cause}). Older checkpoints are kept.")
             return cause
-        log.debug(f"{SAVED_MESSAGE} {step:,} as {', '.join(target.name for target in targets)}.")
+        log.debug(f"Saved step {step:,} as {', '.join(target.name for target in targets)}.")
         return None
