@@ -48,14 +48,12 @@ def split_microbatches(
     processes: Processes = SINGLE_PROCESS,
 ) -> MicroBatches:
     """`count` near-equal parts of this process's share, less empty ones, on the device."""
-    places = range(processes.rank * count, (processes.rank + 1) * count + 1)
-    cuts = [
-        shard_start(samples or batch_length(batch), place, processes.world_size * count)
-        for place in places
-    ]
+    samples, total = samples or batch_length(batch), processes.world_size * count
+    indices = range(processes.rank * count, (processes.rank + 1) * count + 1)
+    cuts = [shard_start(samples, index, total) for index in indices]
     batch = {name: tensor.to(device, non_blocking=True) for name, tensor in batch.items()}
     return {
-        place: {name: tensor[start - cuts[0] : end - cuts[0]] for name, tensor in batch.items()}
-        for place, (start, end) in zip(places, pairwise(cuts), strict=False)
+        index: {name: tensor[start - cuts[0] : end - cuts[0]] for name, tensor in batch.items()}
+        for index, (start, end) in zip(indices, pairwise(cuts), strict=False)
         if end > start
     }

@@ -88,9 +88,8 @@ class Auditor:
         for name, layer in result.layers.items():
             expected = self.exact.layers.get(name, layer).gradient
             if layer.gradient is not None and expected is not None and expected.any():
-                layer.underflow = (
-                    (layer.gradient == 0) & (expected != 0)
-                ).sum().item() / expected.count_nonzero().item()
+                lost = (layer.gradient == 0) & (expected != 0)
+                layer.underflow = lost.sum().item() / expected.count_nonzero().item()
                 layer.agreement = F.cosine_similarity(
                     layer.gradient.double(), expected.double(), dim=0, eps=1e-300
                 ).item()
@@ -146,7 +145,5 @@ def _largest(values: Any) -> float:
         for each in tree_leaves(values)
         if isinstance(each, Tensor) and each.is_floating_point() and each.numel()
     ]
-    return max(
-        (each.detach().abs().max().nan_to_num(math.inf, math.inf).item() for each in tensors),
-        default=0.0,
-    )
+    peaks = [each.detach().abs().max().nan_to_num(math.inf, math.inf).item() for each in tensors]
+    return max(peaks, default=0.0)

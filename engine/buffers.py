@@ -34,23 +34,21 @@ class BufferSnapshot:
     def changes(self, *, with_counters: bool) -> list[Tensor]:
         """Since `take`, in fp32: of the watched buffers, then of the integer ones or zeros."""
         buffers = self._buffers()
-        floats = [(buffers[at] - self._copies[at]).float() for at in self._watched]
+        floats = [(buffers[index] - self._copies[index]).float() for index in self._watched]
         counters = range(self._floats, len(buffers))
-        return floats + [
-            (buffers[at].long() - self._copies[at].long()).float() * with_counters
-            for at in counters
+        integers = [
+            (buffers[index].long() - self._copies[index].long()).float() for index in counters
         ]
+        return floats + [each if with_counters else each.zero_() for each in integers]
 
     @torch.no_grad()
     def apply_changes(self, changes: list[Tensor], averaged_over: int) -> None:
         """Replace this process's changes with the sums that all processes made of theirs."""
         buffers = self._buffers()
-        for at, change in zip(
-            [*self._watched, *range(self._floats, len(buffers))], changes, strict=True
-        ):
-            buffers[at].copy_(
-                self._copies[at] + (change / averaged_over if at < self._floats else change.long())
-            )
+        indices = [*self._watched, *range(self._floats, len(buffers))]
+        for index, change in zip(indices, changes, strict=True):
+            change = change / averaged_over if index < self._floats else change.long()
+            buffers[index].copy_(self._copies[index] + change)
 
     def _buffers(self) -> list[Tensor]:
         return [getattr(module, name) for module, name in self._slots]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor, nn
 
@@ -64,10 +64,13 @@ class Evaluation(NamedTuple):
     picks_best: bool = True  # False where no metric says how good the model is
 
 
-class Evaluator(Protocol):
+ModelT = TypeVar("ModelT", bound=Model, contravariant=True)
+
+
+class Evaluator(Protocol[ModelT]):
     """Keeps no state, so that outputs can come from any batch in any process."""
 
-    def evaluate_batch(self, model: Model, batch: Batch) -> Any:
+    def evaluate_batch(self, model: ModelT, batch: Batch) -> Any:
         """One batch's outputs. Runs under autocast and no_grad, in evaluation mode."""
 
     def result(self, outputs: list[Any]) -> Evaluation: ...

@@ -69,7 +69,7 @@ def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
     threads = torch.get_num_threads()
-    return f"cpu ({threads} thread{'s' * (threads > 1)})"
+    return f"cpu ({threads} {'thread' if threads == 1 else 'threads'})"
 
 
 def set_up_device(device: torch.device, *, deterministic: bool) -> None:

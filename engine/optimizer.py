@@ -58,47 +58,26 @@ class Optimizer:
     def step(self, step: int) -> None:
         """By torch.optim's functions, whose classes would cost more than the rest of the engine."""
         settings = self._settings
-        for (release, decays), members in self._groups.items():
+        for (unfreeze, decays), members in self._groups.items():
             weights = [weight for weight in members if weight.grad is not None]
             gradients = [weight.grad for weight in members if weight.grad is not None]
             states = [self._state[weight] for weight in weights]
             if not weights:
                 continue
-            lr = self.lr(step) * self._freezer.lr_factor(release, step)
-            shared: dict[str, Any] = {
-                "lr": lr,
-                "weight_decay": settings.weight_decay * decays,
-                "maximize": False,
-                "fused": True,
-            }
+            lr = self.lr(step) * self._freezer.lr_factor(unfreeze, step)
+            decay = settings.weight_decay if decays else 0.0
+            options: dict[str, Any] = {"weight_decay": decay, "maximize": False, "fused": True}
             if settings.name == "sgd":
                 momenta: list[Tensor | None] = [state["momentum_buffer"] for state in states]
                 nesterov = settings.nesterov and settings.momentum > 0
-                sgd(
-                    weights,
-                    gradients,
-                    momenta,
-                    momentum=settings.momentum,
-                    dampening=0,
-                    nesterov=nesterov,
-                    **shared,
-                )
+                options |= {"momentum": settings.momentum, "dampening": 0, "nesterov": nesterov}
+                sgd(weights, gradients, momenta, lr=lr, **options)
             else:
                 means, squares, counts = (
                     [state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step")
                 )
-                shared |= {"beta1": settings.momentum, "beta2": settings.beta2}
-                adamw(
-                    weights,
-                    gradients,
-                    means,
-                    squares,
-                    [],
-                    counts,
-                    amsgrad=False,
-                    eps=1e-8,
-                    **shared,
-                )
+                options |= {"beta1": settings.momentum, "beta2": settings.beta2, "amsgrad": False}
+                adamw(weights, gradients, means, squares, [], counts, lr=lr, eps=1e-8, **options)
 
     def state_dict(self) -> dict[str, Any]:
         states = {name: self._state.get(weight) for name, weight in self._weights.items()}

@@ -15,9 +15,8 @@ def select(model: Model, pattern: str, key: str) -> set[str]:
 
 
 def select_modules(model: Model, pattern: str, key: str) -> set[str]:
-    return _matching(
-        (name for name, _ in model.named_modules() if name), model, pattern, key, "layer"
-    )
+    names = (name for name, _ in model.named_modules() if name)
+    return _matching(names, model, pattern, key, "layer")
 
 
 def _matching(names: Iterable[str], model: Model, pattern: str, key: str, kind: str) -> set[str]:
@@ -31,9 +30,8 @@ def _matching(names: Iterable[str], model: Model, pattern: str, key: str, kind: 
         if last >= layers > 0:
             raise InputError(f"{key}: '{pattern}' is past the model's last layer, {layers - 1}.")
         globs = [f"layers.{number}" for number in range(first, last + 1)] if layers else []
-    selected = {
-        name for name in names if any(_is_within(name, glob) for glob in globs or [pattern])
-    }
+    globs = globs or [pattern]
+    selected = {name for name in names if any(_is_within(name, glob) for glob in globs)}
     if not selected:
         options = list(dict.fromkeys(name for part in parts for name in (part.split(".")[0], part)))
         example = next(model.named_parameters())[0].rpartition(".")[0]

@@ -9,7 +9,7 @@ import torch
 from faster_coco_eval import COCO, COCOeval_faster
 
 from halfstep.data.dataset import CROWD, DIFFICULT, Split
-from halfstep.engine.contract import Batch, Evaluation, Model
+from halfstep.engine.contract import Batch, Evaluation
 from halfstep.models.boxes import iou
 from halfstep.models.detector import Detections, Detector
 
@@ -30,8 +30,7 @@ class DetectionEvaluator:
     classes: Sequence[str]
     max_detections: int
 
-    def evaluate_batch(self, model: Model, batch: Batch) -> DetectionOutputs:
-        assert isinstance(model, Detector)
+    def evaluate_batch(self, model: Detector, batch: Batch) -> DetectionOutputs:
         outputs = model.forward_batch(batch)
         sums, count, _ = model.compare(outputs, batch["boxes"], batch["labels"])
         detections = model.detections(outputs, batch, _MIN_SCORE)
@@ -55,9 +54,8 @@ def average_precision(
             truth = _annotation(image, box, label) | {"iscrowd": int(kind == CROWD)}
             if kind == DIFFICULT:
                 # VOC ignores every detection of it, where COCO's scorer would ignore only one.
-                hits = (found[image].labels == label) & (
-                    iou(found[image].boxes, torch.tensor(box)) >= 0.5
-                )
+                overlaps = iou(found[image].boxes, torch.tensor(box))
+                hits = (found[image].labels == label) & (overlaps >= 0.5)
                 truths += [truth | {"area": _IGNORED_AREA}] * int(hits.sum())
             else:
                 truths.append(truth)

@@ -51,9 +51,8 @@ def complete_iou(first: Tensor, second: Tensor) -> Tensor:
     overlap = iou(first, second)
     first_centre, first_size = centres_and_sizes(first)
     second_centre, second_size = centres_and_sizes(second)
-    hull = torch.maximum(first[..., 2:], second[..., 2:]) - torch.minimum(
-        first[..., :2], second[..., :2]
-    )
+    hull_start = torch.minimum(first[..., :2], second[..., :2])
+    hull = torch.maximum(first[..., 2:], second[..., 2:]) - hull_start
     distance = (first_centre - second_centre).square().sum(-1) / (hull.square().sum(-1) + _EPSILON)
     aspect = (2 / math.pi * (_slope(first_size) - _slope(second_size))).square()
     aspect_weight = (aspect / (1 - overlap + aspect).clamp(min=_EPSILON)).detach()

@@ -62,14 +62,19 @@ class Detector(Model):
     def scored_boxes(self, outputs: Any) -> tuple[Tensor, Tensor]:
         """(N, P, 1 or C, 4) boxes on the canvas and (N, P, C) scores, in fp32."""
 
+    def forward_batch(self, batch: Batch) -> Any:
+        """Run `forward` on a batch's uint8 images, after converting them to the network's input."""
+        return self.look(batch)
+
     def look(self, batch: Batch) -> Any:
+        """The original name of `forward_batch`. Subclasses may still call or override it."""
         return self(to_network_input(batch["images"], batch.get("colour_maps")))
 
     def losses(self, batch: Batch) -> Losses:
-        return self.compare(self.look(batch), batch["boxes"], batch["labels"])
+        return self.compare(self.forward_batch(batch), batch["boxes"], batch["labels"])
 
     def predict(self, batch: Batch, min_score: float) -> list[Detections]:
-        return self.detections(self.look(batch), batch, min_score)
+        return self.detections(self.forward_batch(batch), batch, min_score)
 
     def detections(self, outputs: Any, batch: Batch, min_score: float) -> list[Detections]:
         boxes, scores = self.scored_boxes(outputs)
@@ -95,7 +100,7 @@ class Detector(Model):
         """
         if type(self).losses is not Detector.losses:
             return super()._compile_losses(compiler)
-        network, compare = compiler(self.look), compiler(self.compare)
+        network, compare = compiler(self.forward_batch), compiler(self.compare)
 
         def losses(batch: Batch) -> Losses:
             outputs, boxes, labels = network(batch), batch["boxes"], batch["labels"]

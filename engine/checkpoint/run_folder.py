@@ -85,9 +85,8 @@ class _LogFile(logging.FileHandler):
     """A full disk costs the log file its lines, which the console still shows."""
 
     def format(self, record: logging.LogRecord) -> str:
-        return (
-            f"{datetime.fromtimestamp(record.created):%Y-%m-%d %H:%M:%S}  {super().format(record)}"
-        )
+        time = datetime.fromtimestamp(record.created)
+        return f"{time:%Y-%m-%d %H:%M:%S}  {super().format(record)}"
 
     def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
         return

@@ -42,14 +42,14 @@ class CheckpointSaver:
         self._copies: dict[tuple[str, ...], Tensor] = {}
         self._writer = ThreadPoolExecutor(max_workers=1)
         self._writing: Future[str | None] | None = None
-        self._last_moment, self._last_time = self._moment(), time.monotonic()
+        self._last_position, self._last_time = self._position(), time.monotonic()
         if policy.enabled:
             folder.remove_partial_files()
 
     def save_if_due(self) -> None:
         """Holds training up only to copy the state, and for a save that is still being written."""
         policy, step = self._policy, self._progress.step
-        if not policy.enabled or step == 0 or self._moment() == self._last_moment:
+        if not policy.enabled or step == 0 or self._position() == self._last_position:
             return
         is_due = any(step % interval == 0 for interval in policy.step_intervals) or (
             policy.every_seconds and time.monotonic() - self._last_time >= policy.every_seconds
@@ -75,7 +75,7 @@ class CheckpointSaver:
         writing, self._writing = self._writing, None
         return writing.result() if writing else None
 
-    def _moment(self) -> tuple[int, int | None]:
+    def _position(self) -> tuple[int, int | None]:
         return self._progress.step, self._progress.evaluated_step
 
     def _is_best(self) -> bool:
@@ -85,14 +85,14 @@ class CheckpointSaver:
         self.wait()  # The copies are reused.
         folder, step = self._folder, self._progress.step
         # best.pt comes first, so that no file on disk speaks of a best one that a crash prevented.
-        targets = [folder.best] * self._is_best() + [folder.last]
+        targets = [folder.best, folder.last] if self._is_best() else [folder.last]
         if numbered and self._policy.keep:
             targets.append(folder.numbered(step))
         state = {"format": FORMAT, "step": step, "progress": self._progress.state_dict()}
         checkpoint = self._copy(state | self._collect_state(), ())
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        self._last_moment = self._moment()
+        self._last_position = self._position()
         if numbered:
             self._last_time = time.monotonic()
         self._writing = self._writer.submit(self._write, checkpoint, targets)
@@ -114,9 +114,8 @@ class CheckpointSaver:
             self._folder.prune(step, self._policy.keep)
         except (OSError, RuntimeError) as error:
             # torch.save answers a failed write with a RuntimeError that hides the cause.
-            cause = first_line(
-                error.__context__ if isinstance(error.__context__, OSError) else error
-            )
+            hidden = error.__context__
+            cause = first_line(hidden if isinstance(hidden, OSError) else error)
             log.warning(f"Step {step:,} could not be saved ({cause}). Older checkpoints are kept.")
             return cause
         log.debug(f"Saved step {step:,} as {', '.join(target.name for target in targets)}.")

@@ -25,14 +25,12 @@ class Transfer:
     rebuilt: list[str] = field(default_factory=list)  # class heads that kept some rows
     fresh: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
-    shared_classes: list[str] = field(default_factory=list)
+    kept_classes: list[str] = field(default_factory=list)
 
     def describe(self) -> list[str]:
         lines = [f"loaded {len(self.loaded)} tensors"]
         if self.rebuilt:
-            kept = (
-                f"the rows of {_some(self.shared_classes)}" if self.shared_classes else "no class"
-            )
+            kept = f"the rows of {_list(self.kept_classes)}" if self.kept_classes else "no class"
             lines.append(f"rebuilt for other classes, keeping {kept}: {_modules(self.rebuilt)}")
         if self.fresh:
             lines.append(f"left fresh, {len(self.fresh)} tensors: {_modules(self.fresh)}")
@@ -48,14 +46,14 @@ def load_initial_weights(
     model: Model, weights: Weights, classes: Sequence[str], part: str | None = None
 ) -> Transfer:
     """Copy what fits into the model, or into one part of it."""
-    own = _learned(model.state_dict())
-    offered = {model.current_name(name): each for name, each in _learned(weights.tensors).items()}
+    own = _loadable(model.state_dict())
+    offered = {model.current_name(name): each for name, each in _loadable(weights.tensors).items()}
     wanted = select(model, part, "weights_part") & own.keys() if part else own.keys()
     sources = _match_names({name: each for name, each in own.items() if name in wanted}, offered)
-    their_classes = _in_our_spelling(weights, classes)
+    their_classes = _source_classes(weights, classes)
     own_rows, their_rows = model.class_rows(classes), model.class_rows(their_classes)
 
-    transfer = Transfer(shared_classes=[name for name in classes if name in their_classes])
+    transfer = Transfer(kept_classes=[name for name in classes if name in their_classes])
     for name, tensor in own.items():
         source = offered[sources[name]] if name in sources else None
         if source is None:
@@ -87,7 +85,7 @@ def load_initial_weights(
     return transfer
 
 
-def _in_our_spelling(weights: Weights, classes: Sequence[str]) -> Sequence[str]:
+def _source_classes(weights: Weights, classes: Sequence[str]) -> Sequence[str]:
     """The file's classes. Where it names none, and has as many as we do, they are taken as ours."""
     if weights.classes is None or (not weights.is_named and len(weights.classes) == len(classes)):
         return classes
@@ -97,7 +95,7 @@ def _in_our_spelling(weights: Weights, classes: Sequence[str]) -> Sequence[str]:
     ]
 
 
-def _learned(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _loadable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Without batch norm's counters, which older files lack and nothing here reads."""
     return {
         name: each for name, each in tensors.items() if not name.endswith("num_batches_tracked")
@@ -132,16 +130,16 @@ def _prefixes_and_endings(name: str) -> Iterator[tuple[str, str]]:
 def _copy_rows(
     target: Tensor, target_rows: list[Hashable], source: Tensor, source_rows: list[Hashable]
 ) -> None:
-    places = {row: place for place, row in enumerate(source_rows)}
-    for place, row in enumerate(target_rows):
-        if row in places:
-            target[place] = source[places[row]]
+    positions = {row: position for position, row in enumerate(source_rows)}
+    for position, row in enumerate(target_rows):
+        if row in positions:
+            target[position] = source[positions[row]]
 
 
 def _modules(names: Collection[str]) -> str:
-    return _some(list(dict.fromkeys(name.rpartition(".")[0] or name for name in names)))
+    return _list(list(dict.fromkeys(name.rpartition(".")[0] or name for name in names)))
 
 
-def _some(names: Sequence[str]) -> str:
+def _list(names: Sequence[str]) -> str:
     more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
     return ", ".join(names[:_MAX_NAMED]) + more

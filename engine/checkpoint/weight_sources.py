@@ -70,19 +70,15 @@ def _read_run(run: RunFolder) -> Weights:
 
 def _from_checkpoint(path: Path, checkpoint: Checkpoint) -> Weights:
     kind = "ema" if "ema" in checkpoint else "model"
-    origin = f"{path} (step {checkpoint['step']:,}{', EMA' * (kind == 'ema')})"
-    return _described(origin, checkpoint[kind], checkpoint)
+    note = ", EMA" if kind == "ema" else ""
+    origin = f"{path} (step {checkpoint['step']:,}{note})"
+    return _with_metadata(origin, checkpoint[kind], checkpoint)
 
 
-def _described(origin: str, tensors: dict[str, Tensor], checkpoint: Checkpoint) -> Weights:
+def _with_metadata(origin: str, tensors: dict[str, Tensor], checkpoint: Checkpoint) -> Weights:
     try:
-        return Weights(
-            origin,
-            tensors,
-            list(checkpoint["data"]["classes"]),
-            dict(checkpoint["config"]["model"]),
-            checkpoint,
-        )
+        classes, settings = list(checkpoint["data"]["classes"]), dict(checkpoint["config"]["model"])
+        return Weights(origin, tensors, classes, settings, checkpoint)
     except (KeyError, TypeError, ValueError):
         raise InputError(
             f"{origin}: does not say which model and classes it holds. Use the original file."
@@ -93,7 +89,11 @@ def _read_safetensors(path: Path) -> Weights:
     with safe_open(path, "pt") as file:
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         ours = (file.metadata() or {}).get(METADATA_KEY)
-    return _described(str(path), tensors, json.loads(ours)) if ours else Weights(str(path), tensors)
+    return (
+        _with_metadata(str(path), tensors, json.loads(ours))
+        if ours
+        else Weights(str(path), tensors)
+    )
 
 
 def _read_file(path: Path) -> Weights:
@@ -132,11 +132,10 @@ def _download(source: str) -> Path:
     for name in _HUB_FILES:
         try:
             return Path(hf_hub_download(source.removeprefix(_HUB_PREFIX), name))
-        except EntryNotFoundError as error:
-            reasons.append(first_line(error))
         except Exception as error:  # The types differ between the hub's HTTP libraries.
             reasons.append(first_line(error))
-            break
+            if not isinstance(error, EntryNotFoundError):
+                break
     raise InputError(
         f"weights={source}: cannot download {' or '.join(_HUB_FILES)} ({reasons[0]}). Check the "
         "name, as hf:OWNER/NAME, and the network; or download the file and give its path."

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from halfstep.engine.cpu.convolutions import conv2d
+from halfstep.engine.cpu.weight_gradients import conv2d
 
 _PRODUCTS = frozenset(
     {

@@ -59,16 +59,12 @@ class Reducer:
 
     def stack(self, *values: Tensor | float) -> Tensor:
         """Numbers are filled in on the device, since copying them there would sync."""
-        return torch.stack(
-            [
-                each.float()
-                if isinstance(each, Tensor)
-                else self._zero + each
-                if each
-                else self._zero
-                for each in values
-            ]
-        )
+        return torch.stack([self._on_device(value) for value in values])
+
+    def _on_device(self, value: Tensor | float) -> Tensor:
+        if isinstance(value, Tensor):
+            return value.float()
+        return self._zero + value if value else self._zero
 
     def all_reduce_gradients(self, weights: Sequence[Tensor], *more: Tensor) -> None:
         if self._processes.world_size == 1:

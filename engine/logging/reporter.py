@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Iterator
 from datetime import timedelta
-from itertools import zip_longest
 from typing import Self
 
 from rich import progress as bars
@@ -42,7 +41,7 @@ class Reporter:
         self._updater = updater
         self._has_bar = console.is_interactive and updater.processes.is_main
         self._before_steady: tuple[float, float] | None = None  # seconds waited, and trained
-        self._has_starved = False
+        self._has_warned = False
         self._first_step = progress.step
         self._images, self._training_seconds = 0, 0.0
         self._at_last_row = (0, 0.0)
@@ -91,9 +90,8 @@ class Reporter:
             log.log(logging.DEBUG if self._has_bar else logging.INFO, self._status(loss))
         if now - self._last_redraw >= _SECONDS_BETWEEN_REDRAWS and self._has_bar:
             self._last_redraw = now
-            self._bar.update(
-                self._task, completed=step, description=self._status(loss), refresh=True
-            )
+            status = self._status(loss)
+            self._bar.update(self._task, completed=step, description=status, refresh=True)
 
     def evaluated(self, evaluation: Evaluation) -> None:
         """Call before the progress counts this evaluation, since it is compared with the last."""
@@ -106,9 +104,8 @@ class Reporter:
         if self._metrics_log:
             self._metrics_log.write(step, row)
         log.info(f"{self._position()}  {describe_evaluation(evaluation)}")
-        if (stuck := self._stuck_classes(evaluation)) and (
-            stuck != self._stuck or step == self._plan.total_steps
-        ):
+        stuck = self._stuck_classes(evaluation)
+        if stuck and (stuck != self._stuck or step == self._plan.total_steps):
             log.warning(
                 f"Stuck at zero: {', '.join(stuck)}. Check those labels and that training has "
                 "enough of them; small objects need a larger image_size, and rare ones more epochs."
@@ -136,8 +133,8 @@ class Reporter:
             "peak_memory_gib": peak_memory_gib(self._updater.device),
         }
         try:
-            shares = self._updater.processes.all_gather(counts)
-            row |= {name: sum(share.get(name, 0) for share in shares) for name in counts}
+            by_rank = self._updater.processes.all_gather(counts)
+            row |= {name: sum(each.get(name, 0) for each in by_rank) for name in counts}
         finally:  # A run that loses a process here still saves this step, so it needs its row.
             if self._metrics_log:
                 self._metrics_log.write(self._progress.step, row)
@@ -147,12 +144,9 @@ class Reporter:
         now = self._updater.timings.seconds[WAITING], self._training_seconds
         self._before_steady = self._before_steady or now
         waited, trained = now[0] - self._before_steady[0], now[1] - self._before_steady[1]
-        if (
-            trained > _SECONDS_TO_JUDGE
-            and waited > _MAX_WAITING * trained
-            and not self._has_starved
-        ):
-            self._has_starved = True
+        is_starved = trained > _SECONDS_TO_JUDGE and waited > _MAX_WAITING * trained
+        if is_starved and not self._has_warned:
+            self._has_warned = True
             log.warning(
                 f"Training waits for data {waited / trained:.0%} of the time. Raise workers, or "
                 "keep the images in memory with a larger data.cache_gib."
@@ -188,9 +182,8 @@ class Reporter:
 
 def describe_evaluation(evaluation: Evaluation) -> str:
     loss = "" if evaluation.loss is None else f"  validation loss {evaluation.loss:.3f}"
-    return "\n".join(
-        [format_metrics(evaluation.metrics) + loss, *_class_table(evaluation.per_class)]
-    )
+    heading = format_metrics(evaluation.metrics) + loss
+    return "\n".join([heading, *_class_table(evaluation.per_class)])
 
 
 def format_metrics(metrics: dict[str, float]) -> str:
@@ -207,5 +200,5 @@ def _class_table(per_class: dict[str, dict[str, float]]) -> Iterator[str]:
         for name, scores in per_class.items()
     ]
     columns = max(1, _LINE_WIDTH // cell_len(cells[0])) if cells else 1
-    for line in zip_longest(*[iter(cells)] * columns, fillvalue=""):
-        yield "".join(line)
+    for start in range(0, len(cells), columns):
+        yield "".join(cells[start : start + columns])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from halfstep.engine.contract import Batch, Evaluation, Model
+from halfstep.engine.contract import Batch, Evaluation
 from halfstep.models.classifier.base import ImageClassifier
 
 
@@ -22,14 +22,12 @@ class AccuracyEvaluator:
     def __init__(self, classes: Sequence[str]) -> None:
         self._classes = classes
 
-    def evaluate_batch(self, model: Model, batch: Batch) -> ClassifierOutputs:
-        assert isinstance(model, ImageClassifier)
+    def evaluate_batch(self, model: ImageClassifier, batch: Batch) -> ClassifierOutputs:
         logits, labels = model.logits(batch["images"]), batch["labels"]
         scores, classes = logits.softmax(dim=1).topk(min(5, logits.shape[1]), dim=1)
         loss_sum = float(sum(model.compare(logits, labels).sums.values()))
-        return ClassifierOutputs(
-            batch["indices"].cpu(), labels.cpu(), classes.cpu(), scores.cpu(), loss_sum
-        )
+        columns = batch["indices"].cpu(), labels.cpu(), classes.cpu(), scores.cpu()
+        return ClassifierOutputs(*columns, loss_sum)
 
     def result(self, outputs: list[ClassifierOutputs]) -> Evaluation:
         labels = torch.cat([each.labels for each in outputs])

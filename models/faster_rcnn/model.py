@@ -88,12 +88,9 @@ class FasterRcnn(Detector):
     @classmethod
     def fit_settings(cls, settings: Mapping[str, Any], data: DataProfile) -> dict[str, Any]:
         # On a light backbone the level at stride 4 costs twice the backbone itself.
-        is_light = (
-            settings["backbone"] in _LIGHT_BACKBONES and data.image_size < _MIN_SIZE_FOR_STRIDE_4
-        )
-        finest = settings["finest_stride"] or data.inherited.get(
-            "finest_stride", 8 if is_light else 4
-        )
+        is_small = data.image_size < _MIN_SIZE_FOR_STRIDE_4
+        default = 8 if is_small and settings["backbone"] in _LIGHT_BACKBONES else 4
+        finest = settings["finest_stride"] or data.inherited.get("finest_stride", default)
         if settings["anchor_sizes"] and not settings["finest_stride"]:
             finest = 4 if len(settings["anchor_sizes"]) == len(_STRIDES) else 8
         share = min(1.0, data.image_size / _FULL_SIZE)
@@ -115,17 +112,14 @@ class FasterRcnn(Detector):
         return RcnnOutput(levels[:-1], scores, self.rpn.propose(scores, canvas), canvas)
 
     def compare(self, outputs: RcnnOutput, boxes: Tensor, labels: Tensor) -> Losses:
+        is_object, labels = labels != NO_OBJECT, labels + 1  # Label 0 is the background.
         targets = [
-            {"boxes": image_boxes[used], "labels": image_labels[used] + 1}  # 0 is background
-            for image_boxes, image_labels, used in zip(
-                boxes, labels, labels != NO_OBJECT, strict=True
-            )
+            {"boxes": image_boxes[used], "labels": image_labels[used]}
+            for image_boxes, image_labels, used in zip(boxes, labels, is_object, strict=True)
         ]
-        first = self.rpn.loss_sums(outputs.anchor_scores, [each["boxes"] for each in targets])
-        second = self.roi_heads.loss_sums(
-            outputs.levels, outputs.proposals, outputs.canvas, targets
-        )
-        return Losses(first | second, len(boxes))
+        sums = self.rpn.loss_sums(outputs.anchor_scores, [each["boxes"] for each in targets])
+        sums |= self.roi_heads.loss_sums(outputs.levels, outputs.proposals, outputs.canvas, targets)
+        return Losses(sums, len(boxes))
 
     def scored_boxes(self, outputs: RcnnOutput) -> tuple[Tensor, Tensor]:
         return self.roi_heads.scored_boxes(outputs.levels, outputs.proposals, outputs.canvas)

@@ -38,16 +38,16 @@ class ProposalNetwork(RegionProposalNetwork):  # type: ignore[misc]
         proposals: dict[str, int],
     ) -> None:
         """`proposals` has a count for "training" and one for "testing"."""
+        sizes = tuple((size,) for size in anchor_sizes)
+        before_nms = {mode: max(count, _MIN_BEFORE_NMS) for mode, count in proposals.items()}
         super().__init__(
-            AnchorGenerator(
-                tuple((size,) for size in anchor_sizes), (_ASPECTS,) * len(anchor_sizes)
-            ),
+            AnchorGenerator(sizes, (_ASPECTS,) * len(sizes)),
             RPNHead(channels, len(_ASPECTS)),
             fg_iou_thresh=0.7,
             bg_iou_thresh=0.3,
             batch_size_per_image=sampled_anchors,
             positive_fraction=0.5,
-            pre_nms_top_n={mode: max(count, _MIN_BEFORE_NMS) for mode, count in proposals.items()},
+            pre_nms_top_n=before_nms,
             post_nms_top_n=proposals,
             nms_thresh=0.7,
         )
@@ -58,10 +58,8 @@ class ProposalNetwork(RegionProposalNetwork):  # type: ignore[misc]
         (anchors,) = self.anchor_generator(ImageList(images, [images.shape[2:]]), objectness)
         per_level = [level[0].numel() for level in objectness]
         scores, offsets_flat = concat_box_prediction_layers(objectness, offsets)
-        count = len(images)
-        return AnchorScores(
-            anchors, per_level, scores.view(count, -1), offsets_flat.view(count, -1, 4)
-        )
+        scores, offsets_flat = scores.view(len(images), -1), offsets_flat.view(len(images), -1, 4)
+        return AnchorScores(anchors, per_level, scores, offsets_flat)
 
     @torch.no_grad()
     def propose(self, scores: AnchorScores, canvas: tuple[int, int]) -> list[Tensor]:

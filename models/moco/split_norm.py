@@ -17,9 +17,8 @@ class SplitBatchNorm(TolerantBatchNorm2d):
     def forward(self, input: Tensor) -> Tensor:
         samples, channels = input.shape[:2]
         # Fewer splits where they would not divide the batch, or would hold one sample.
-        splits = max(
-            n for n in range(1, self.splits + 1) if n == 1 or samples % n == 0 < samples - n
-        )
+        divisors = [n for n in range(2, self.splits + 1) if samples % n == 0 and n < samples]
+        splits = max(divisors, default=1)
         if not self.training or splits == 1:
             return super().forward(input)
         assert self.running_mean is not None

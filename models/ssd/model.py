@@ -67,9 +67,8 @@ class Ssd(Detector):
         sizes = fit_sizes(data.box_sizes, data.image_size)
         # Heads loaded from another run were trained on its anchors, so keep those if they serve.
         if inherited := data.inherited.get("anchor_sizes"):
-            theirs, ours = (
-                coverage(each, data.box_sizes, data.image_size) for each in (inherited, sizes)
-            )
+            theirs = coverage(inherited, data.box_sizes, data.image_size)
+            ours = coverage(sizes, data.box_sizes, data.image_size)
             sizes = inherited if theirs > ours - _TOLERATED_COVERAGE_LOSS else sizes
         return {"anchor_sizes": sizes}
 
@@ -80,9 +79,8 @@ class Ssd(Detector):
 
         def read(heads: nn.ModuleList, values: int) -> Tensor:
             outputs = (head(level).float() for head, level in zip(heads, maps, strict=True))
-            return torch.cat(
-                [o.permute(0, 2, 3, 1).reshape(o.shape[0], -1, values) for o in outputs], 1
-            )
+            rows = [each.permute(0, 2, 3, 1).reshape(each.shape[0], -1, values) for each in outputs]
+            return torch.cat(rows, dim=1)
 
         anchors = [
             place_anchors(shapes, level.shape[2:], images.shape[2:])

@@ -108,11 +108,11 @@ def parse_cfg(text: str, origin: str, size: tuple[int, int] | None = None) -> Ar
             raise sections[number].error(f"mask names an anchor past the {len(own)} listed", "mask")
         # Heads nearly always repeat one list. Where one does not, its own joins the end.
         start = 0 if anchors[: len(own)] == own else len(anchors)
-        anchors += own if start or not anchors else []
+        if start or not anchors:
+            anchors += own
         layers[number] = replace(head, anchors=tuple(start + at for at in head.anchors))
-    architecture = Architecture(
-        layers, anchors, sections[heads[0]].integer("classes", 20, _MAX_CHANNELS), own_size
-    )
+    classes = sections[heads[0]].integer("classes", 20, _MAX_CHANNELS)
+    architecture = Architecture(layers, anchors, classes, own_size)
     _check_shapes(architecture, sections, heads, size or own_size)
     return architecture
 
@@ -169,9 +169,8 @@ def _layer(section: _Section) -> Layer:
         case "shortcut":
             return kinds.Shortcut(sources("from"), section.activation("linear"))
         case "route":
-            return kinds.Route(
-                sources("layers"), groups, section.integer("group_id", 0, groups - 1, low=0)
-            )
+            group = section.integer("group_id", 0, groups - 1, low=0)
+            return kinds.Route(sources("layers"), groups, group)
         case "scale_channels":
             return kinds.ScaleChannels(sources("from")[0])
         case "maxpool":
@@ -210,12 +209,8 @@ def _check_shapes(
     parameters = 0
     for number, layer in enumerate(architecture.layers):
         if isinstance(layer, kinds.Conv):
-            parameters += (
-                shapes[number - 1].channels
-                * shapes[number].channels
-                * layer.size**2
-                // layer.groups
-            )
+            channel_pairs = shapes[number - 1].channels * shapes[number].channels
+            parameters += channel_pairs * layer.size**2 // layer.groups
         if parameters > _MAX_PARAMETERS or math.prod(shapes[number][:3]) > _MAX_MAP_VALUES:
             raise sections[number].error(
                 "is past the limit of a billion weights, or of 2 billion values a map"
@@ -230,14 +225,11 @@ def write_cfg(architecture: Architecture, *, letterbox: bool) -> str:
     """A cfg for inference, in the spelling that darknet and OpenCV both read."""
     width, height = architecture.input_size
     net = {"batch": 1, "subdivisions": 1, "width": width, "height": height, "channels": 3}
-    sections: list[tuple[str, Mapping[str, object]]] = [
-        ("net", net | {"letter_box": int(letterbox)})
-    ]
+    net["letter_box"] = int(letterbox)
+    sections: list[tuple[str, Mapping[str, object]]] = [("net", net)]
     shapes = trace_shapes(architecture.layers, architecture.classes, architecture.input_size)
-    sections += [
-        _keys(layer, shapes[n].channels, architecture)
-        for n, layer in enumerate(architecture.layers)
-    ]
+    for number, layer in enumerate(architecture.layers):
+        sections.append(_keys(layer, shapes[number].channels, architecture))
     blocks = [
         "\n".join([f"[{kind}]", *(f"{k}={v}" for k, v in keys.items())]) for kind, keys in sections
     ]
@@ -253,18 +245,14 @@ def _keys(layer: Layer, channels: int, architecture: Architecture) -> tuple[str,
         case kinds.Conv():
             keys = {"batch_normalize": int(layer.norm), "filters": channels, "groups": layer.groups}
             keys |= {"size": layer.size, "stride": layer.stride, "activation": layer.activation}
-            return "convolutional", keys | (
-                {"pad": 1} if layer.padding is None else {"padding": layer.padding}
-            )
+            keys |= {"pad": 1} if layer.padding is None else {"padding": layer.padding}
+            return "convolutional", keys
         case kinds.Head():
             anchors = listed([side for anchor in architecture.anchors for side in anchor])
-            keys = {
-                "mask": listed(layer.anchors),
-                "anchors": anchors,
-                "classes": architecture.classes,
-            }
-            keys |= {"num": len(architecture.anchors), "scale_x_y": f"{layer.scale_xy:g}"}
-            return "yolo", keys | {"ignore_thresh": layer.ignore_iou}
+            keys = {"mask": listed(layer.anchors), "anchors": anchors}
+            keys |= {"classes": architecture.classes, "num": len(architecture.anchors)}
+            keys |= {"scale_x_y": f"{layer.scale_xy:g}", "ignore_thresh": layer.ignore_iou}
+            return "yolo", keys
         case kinds.Shortcut():
             return "shortcut", {"from": listed(layer.sources), "activation": layer.activation}
         case kinds.Route():

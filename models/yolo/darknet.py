@@ -25,15 +25,8 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 class ConvBlock(nn.Module):
     def __init__(self, layer: kinds.Conv, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(
-            inputs,
-            outputs,
-            layer.size,
-            layer.stride,
-            layer.padded_by,
-            groups=layer.groups,
-            bias=not layer.norm,
-        )
+        geometry = layer.size, layer.stride, layer.padded_by
+        self.conv = nn.Conv2d(inputs, outputs, *geometry, groups=layer.groups, bias=not layer.norm)
         self.norm = nn.BatchNorm2d(outputs) if layer.norm else nn.Identity()
         self.activation = ACTIVATIONS[layer.activation]()
 
@@ -104,9 +97,8 @@ class Darknet(nn.ModuleList):
         self.heads = {n: layer for n, layer in enumerate(layers) if isinstance(layer, kinds.Head)}
         self._last_reader = {source: n for n, inputs in enumerate(self.inputs) for source in inputs}
         for number, layer in enumerate(layers):
-            self.append(
-                _module(layer, self.shapes[number - 1].channels, self.shapes[number].channels)
-            )
+            before, after = self.shapes[number - 1], self.shapes[number]
+            self.append(_module(layer, before.channels, after.channels))
             if isinstance(layer, kinds.Shortcut):
                 self._start_as_identity(number)
 
@@ -122,11 +114,13 @@ class Darknet(nn.ModuleList):
 
     def _start_as_identity(self, shortcut: int) -> None:
         """Residual blocks that start so make a deep network learn soon."""
-        branch = self[shortcut - 1 - isinstance(self[shortcut - 1], nn.Dropout)]
+        branch = self[shortcut - 1]
+        if isinstance(branch, nn.Dropout):
+            branch = self[shortcut - 2]
         # Behind a ReLU, a zero would get no gradient.
-        if isinstance(branch, ConvBlock) and not isinstance(branch.activation, nn.ReLU):
-            for scale in list(branch.norm.parameters())[:1]:
-                nn.init.zeros_(scale)
+        is_safe = isinstance(branch, ConvBlock) and not isinstance(branch.activation, nn.ReLU)
+        if is_safe and isinstance(branch.norm, nn.BatchNorm2d):
+            nn.init.zeros_(branch.norm.weight)
 
 
 def _module(layer: Layer, inputs: int, outputs: int) -> nn.Module:

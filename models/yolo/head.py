@@ -40,14 +40,14 @@ class HeadOutput(NamedTuple):
     def on_grid(self, cells: Tensor) -> Tensor:
         """(..., 2) columns and rows, moved onto the grid."""
         _, rows, columns, _, _ = self.logits.shape
-        return torch.stack(
-            [cells[..., 0].clamp(0, columns - 1), cells[..., 1].clamp(0, rows - 1)], dim=-1
-        )
+        column, row = cells[..., 0].clamp(0, columns - 1), cells[..., 1].clamp(0, rows - 1)
+        return torch.stack([column, row], dim=-1)
 
     def at(self, cells: Tensor) -> tuple[Tensor, Tensor]:
-        """(N, K, 2) cells → (N, K, A) places among all cells, and (N, K, A, values) logits."""
+        """(N, K, 2) cells → (N, K, A) indices among all cells, and (N, K, A, values) logits."""
         _, _, columns, anchors, values = self.logits.shape
-        places = (cells[..., 1] * columns + cells[..., 0]).long()[..., None].expand(-1, -1, anchors)
-        return places, self.logits.flatten(1, 2).gather(
-            1, places[..., None].expand(-1, -1, -1, values)
+        indices = (
+            (cells[..., 1] * columns + cells[..., 0]).long()[..., None].expand(-1, -1, anchors)
         )
+        index = indices[..., None].expand(-1, -1, -1, values)
+        return indices, self.logits.flatten(1, 2).gather(1, index)

@@ -45,9 +45,8 @@ def darknet_loss(heads: Sequence[HeadOutput], boxes: Tensor, labels: Tensor) -> 
 def _over_heads(
     head_loss: HeadLoss, heads: Sequence[HeadOutput], boxes: Tensor, labels: Tensor, matches: Tensor
 ) -> Losses:
-    per_head = (matches & (labels != NO_OBJECT)[..., None]).split(
-        [len(h.anchors) for h in heads], -1
-    )
+    matches = matches & (labels != NO_OBJECT)[..., None]
+    per_head = matches.split([len(head.anchors) for head in heads], dim=-1)
     parts = [
         torch.stack(head_loss(head, boxes, labels, matched))
         for head, matched in zip(heads, per_head, strict=True)
@@ -60,20 +59,18 @@ def _ciou_head(head: HeadOutput, boxes: Tensor, labels: Tensor, matched: Tensor)
     cells, exists = _cells_near(head, centres_and_sizes(boxes)[0] / head.cell_size)
     # From here each truth appears once for each of its cells.
     count = cells.shape[2]
-    cells, truth = (
-        cells.flatten(1, 2),
-        boxes[:, :, None].expand(-1, -1, count, -1).flatten(1, 2)[:, :, None],
-    )
+    cells = cells.flatten(1, 2)
+    truth = boxes[:, :, None].expand(-1, -1, count, -1).flatten(1, 2)[:, :, None]
     labels = labels[:, :, None].expand(-1, -1, count).flatten(1, 2)
     is_candidate = (exists[..., None] & matched[:, :, None]).flatten(1, 2)  # (N, K, A)
-    places, logits = head.at(cells)
+    indices, logits = head.at(cells)
     predicted = head.decode(logits, cells[:, :, None])
 
     # Where truths compete for one anchor, it goes to the one that it already fits best.
     objectness = head.logits[..., OBJECTNESS].flatten(1, 2)
     overlap = torch.where(is_candidate, iou(predicted.detach(), truth), -1)
-    best_overlap = torch.zeros_like(objectness).scatter_reduce(1, places, overlap, "amax")
-    is_positive = (overlap == best_overlap.gather(1, places)).float()
+    best_overlap = torch.zeros_like(objectness).scatter_reduce(1, indices, overlap, "amax")
+    is_positive = (overlap == best_overlap.gather(1, indices)).float()
     return [
         _CIOU_BOX_WEIGHT * (is_positive * (1 - complete_iou(predicted, truth))).sum(),
         _cross_entropy(objectness, best_overlap).sum(),
@@ -86,13 +83,13 @@ def _darknet_head(head: HeadOutput, boxes: Tensor, labels: Tensor, matched: Tens
     centres, sizes = centres_and_sizes(boxes)
     centres = centres / head.cell_size
     cells = head.on_grid(centres.floor())
-    places, logits = head.at(cells)
+    indices, logits = head.at(cells)
 
     # Of two truths for one anchor, the later one wins.
     objectness = head.logits[..., OBJECTNESS].flatten(1, 2)
     rank = matched * torch.arange(1, boxes.shape[1] + 1, device=boxes.device)[:, None].float()
-    winner = torch.zeros_like(objectness).scatter_reduce(1, places, rank, "amax")
-    is_positive = (matched & (rank == winner.gather(1, places))).float()
+    winner = torch.zeros_like(objectness).scatter_reduce(1, indices, rank, "amax")
+    is_positive = (matched & (rank == winner.gather(1, indices))).float()
     # A prediction that overlaps a truth well is not called wrong. Spare slots have no area.
     real_boxes = (boxes * (labels != NO_OBJECT)[..., None])[:, None, None]
     overlaps = iou(head.boxes().detach()[..., None, :], real_boxes).amax(dim=-1)
@@ -115,9 +112,8 @@ def _cells_near(head: HeadOutput, centres: Tensor) -> tuple[Tensor, Tensor]:
     """(N, M, 2) centres in cells → (N, M, 1 or 3, 2) cells that can reach them, and which exist."""
     cells = head.on_grid(centres.floor())[:, :, None]
     if head.layer.scale_xy >= _SCALE_THAT_REACHES_NEIGHBOURS:
-        towards = torch.where(centres[:, :, None] - cells < 0.5, -1, 1) * torch.eye(
-            2, device=cells.device
-        )
+        signs = torch.where(centres[:, :, None] - cells < 0.5, -1, 1)
+        towards = signs * torch.eye(2, device=cells.device)
         cells = torch.cat([cells, cells + towards], dim=2)
     on_grid = head.on_grid(cells)
     return on_grid, (cells == on_grid).all(dim=-1)

@@ -22,7 +22,9 @@ from halfstep.models.yolo.shapes import BOX_VALUES, trace_shapes
 
 _OBJECTNESS_BIAS = -4.0  # Nearly every cell is background, so start by saying so.
 _LOSSES = {"ciou": ciou_loss, "darknet": darknet_loss}
-_OUR_SCALE_XY = 2.0  # A cell then reaches half a cell into its neighbours, and learns from them.
+_DEFAULT_SCALE_XY = (
+    2.0  # A cell then reaches half a cell into its neighbours, and learns from them.
+)
 
 
 def architecture_of(name: str, cfg_text: str | None) -> Architecture:
@@ -39,7 +41,7 @@ class Yolo(Detector):
         anchors: Sequence[Sequence[float]],
         nms_iou: float,
         max_detections: int,
-        scale_xy: float | None = _OUR_SCALE_XY,
+        scale_xy: float | None = _DEFAULT_SCALE_XY,
         loss: Literal["ciou", "darknet"] = "ciou",
         cfg_text: str | None = None,
     ) -> None:
@@ -55,19 +57,14 @@ class Yolo(Detector):
             replace(layer, scale_xy=scale_xy) if scale_xy and isinstance(layer, Head) else layer
             for layer in plain.layers
         ]
-        self.architecture = Architecture(
-            layers, [(w, h) for w, h in anchors], len(classes), plain.input_size
-        )
+        pairs = [(width, height) for width, height in anchors]
+        self.architecture = Architecture(layers, pairs, len(classes), plain.input_size)
         self.loss = loss
         self.layers = Darknet(self.architecture, len(classes))
-        self.register_buffer(
-            "anchors", torch.tensor(anchors, dtype=torch.float32), persistent=False
-        )
+        self.register_buffer("anchors", torch.tensor(pairs, dtype=torch.float32), persistent=False)
         for number, head in self.layers.heads.items():
-            bias = self.layers.get_parameter(f"{number - 1}.conv.bias").data.view(
-                len(head.anchors), -1
-            )
-            bias.zero_()
+            flat_bias = self.layers.get_parameter(f"{number - 1}.conv.bias").data
+            bias = flat_bias.zero_().view(len(head.anchors), -1)
             bias[:, OBJECTNESS] = _OBJECTNESS_BIAS
             bias[:, CLASSES] = -math.log(len(classes))
 
@@ -87,7 +84,7 @@ class Yolo(Detector):
         if not anchors or not anchors_cover(data.box_sizes, torch.tensor(anchors)):
             fitted = fit_anchors(data.box_sizes, len(architecture.anchors))
             anchors = fitted.double().round(decimals=1).tolist()
-        ours = None if settings["name"] == "darknet" else _OUR_SCALE_XY
+        ours = None if settings["name"] == "darknet" else _DEFAULT_SCALE_XY
         return {"anchors": anchors, "scale_xy": data.inherited.get("scale_xy") or ours}
 
     def forward(self, images: Tensor) -> list[HeadOutput]:
@@ -108,9 +105,8 @@ class Yolo(Detector):
 
     def scored_boxes(self, outputs: list[HeadOutput]) -> tuple[Tensor, Tensor]:
         boxes = torch.cat([head.boxes().flatten(1, 2) for head in outputs], dim=1)
-        return boxes[:, :, None], torch.cat(
-            [head.scores().flatten(1, 2) for head in outputs], dim=1
-        )
+        scores = torch.cat([head.scores().flatten(1, 2) for head in outputs], dim=1)
+        return boxes[:, :, None], scores
 
     def parts(self) -> dict[str, list[str]]:
         """The backbone's stages, one a resolution; the neck; and the heads' last convolutions."""

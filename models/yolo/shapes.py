@@ -40,11 +40,8 @@ def trace_shapes(layers: Sequence[Layer], classes: int, size: tuple[int, int]) -
         if not all(source in shapes and (source >= 0 or number == 0) for source in sources):
             raise LayerError(number, "reads a layer that does not come before it")
         following = layers[number + 1] if number + 1 < len(layers) else None
-        head_width = (
-            len(following.anchors) * (len(BOX_VALUES) + classes)
-            if isinstance(following, Head)
-            else 0
-        )
+        anchors = len(following.anchors) if isinstance(following, Head) else 0
+        head_width = anchors * (len(BOX_VALUES) + classes)
         try:
             shapes[number] = _output(layer, [shapes[source] for source in sources], head_width)
         except ValueError as cause:
@@ -60,12 +57,10 @@ def backbone_length(layers: Sequence[Layer], shapes: dict[int, Shape]) -> int:
     before = range(next(n for n, layer in enumerate(layers) if isinstance(layer, Head)) - 1)
     coarsest = [n for n in before if shapes[n].stride == max(shapes[m].stride for m in before)]
     shortcuts = [n for n in coarsest if isinstance(layers[n], Shortcut)]
+    if shortcuts:
+        return shortcuts[-1] + 1
     convolutions = [n for n in coarsest if isinstance(layers[n], Conv)]
-    return 1 + (
-        shortcuts[-1]
-        if shortcuts
-        else max(convolutions, key=lambda n: shapes[n].channels, default=-1)
-    )
+    return max(convolutions, key=lambda n: shapes[n].channels, default=-1) + 1
 
 
 def _output(layer: Layer, inputs: list[Shape], head_width: int) -> Shape:
@@ -80,15 +75,12 @@ def _output(layer: Layer, inputs: list[Shape], head_width: int) -> Shape:
                 raise ValueError(
                     f"cannot split {channels} and {filters} channels into {layer.groups} groups"
                 )
-            sides = [
-                (side + 2 * layer.padded_by - layer.size) // layer.stride + 1 for side in sides
-            ]
+            growth = 2 * layer.padded_by - layer.size
+            sides = [(side + growth) // layer.stride + 1 for side in sides]
             channels, stride = filters, stride * layer.stride
         case MaxPool():
-            sides, stride = (
-                [(side - 1) // layer.stride + 1 for side in sides],
-                stride * layer.stride,
-            )
+            sides = [(side - 1) // layer.stride + 1 for side in sides]
+            stride *= layer.stride
         case Upsample():
             sides, stride = [side * layer.stride for side in sides], stride / layer.stride
         case AvgPool():

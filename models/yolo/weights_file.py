@@ -43,17 +43,13 @@ def read_weights_file(
     layout = _layout(architecture, classes or architecture.classes)
     ends = list(accumulate(map(_floats, layout)))
     if floats not in ends or spare_bytes:
-        raise InputError(f"{path}: {_misfit(floats, ends, layout)}")
-    values = torch.from_numpy(
-        np.frombuffer(content, "<f4", offset=header).astype(np.float32, copy=False)
-    )
-    shapes = {
-        name: shape for layer in layout[: ends.index(floats) + 1] for name, shape in layer.items()
-    }
-    pieces = values.split([math.prod(shape) for shape in shapes.values()])
-    return {
-        name: piece.view(shapes[name]) for name, piece in zip(shapes, pieces, strict=True)
-    }, classes
+        raise InputError(f"{path}: {_describe_mismatch(floats, ends, layout)}")
+    values = np.frombuffer(content, "<f4", offset=header).astype(np.float32, copy=False)
+    layers = layout[: ends.index(floats) + 1]
+    shapes = {name: shape for layer in layers for name, shape in layer.items()}
+    pieces = torch.from_numpy(values).split([math.prod(shape) for shape in shapes.values()])
+    tensors = {name: piece.view(shapes[name]) for name, piece in zip(shapes, pieces, strict=True)}
+    return tensors, classes
 
 
 def weights_file_chunks(
@@ -89,7 +85,7 @@ def _classes_of(architecture: Architecture, floats: int) -> int | None:
     return 1 + more if not rest and 0 <= more < _MAX_CLASSES else None
 
 
-def _misfit(floats: int, ends: list[int], layout: Layout) -> str:
+def _describe_mismatch(floats: int, ends: list[int], layout: Layout) -> str:
     if floats >= ends[-1]:
         return (
             f"has {floats - ends[-1]:,} floats left over after the network's last layer. It was "

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from halfstep.engine.cpu import convolutions
+from halfstep.engine.cpu import weight_gradients
 from halfstep.engine.device import to_device
 from halfstep.engine.precision import Precision
 from tests.support import relative_error
@@ -16,8 +16,8 @@ from tests.support import relative_error
     ("size", "stride", "padding"), [(3, 1, 1), (3, 2, 1), ((5, 2), (1, 3), (2, 0)), (1, 2, 0)]
 )
 def test_gradients_equal_pytorchs(monkeypatch, precision, at_once, size, stride, padding):
-    monkeypatch.setattr(convolutions, "_HAS_SLOW_WEIGHT_GRADIENTS", True)
-    monkeypatch.setattr(convolutions, "_PATCH_VALUES_AT_ONCE", at_once)
+    monkeypatch.setattr(weight_gradients, "_HAS_SLOW_WEIGHT_GRADIENTS", True)
+    monkeypatch.setattr(weight_gradients, "_PATCH_VALUES_AT_ONCE", at_once)
     torch.manual_seed(0)
     ours = nn.Conv2d(5, 128, size, stride, padding, bias=stride != 2)
     theirs, images = copy.deepcopy(ours), torch.randn(3, 5, 9, 12, requires_grad=True)
@@ -32,7 +32,7 @@ def test_gradients_equal_pytorchs(monkeypatch, precision, at_once, size, stride,
 
 
 def test_a_gradient_penalty_still_works(monkeypatch):
-    monkeypatch.setattr(convolutions, "_HAS_SLOW_WEIGHT_GRADIENTS", True)
+    monkeypatch.setattr(weight_gradients, "_HAS_SLOW_WEIGHT_GRADIENTS", True)
     ours = nn.Conv2d(2, 128, 3)
     theirs, images = copy.deepcopy(ours), torch.randn(2, 2, 5, 5, requires_grad=True)
     to_device(ours, torch.device("cpu"))

@@ -21,3 +21,19 @@ def test_detections_are_suppressed_by_class_and_returned_to_the_original_image()
     # The second box survives in its other class; the third is clipped; the fourth is padding.
     assert boxes.tolist() == [[20, 40, 60, 120], [22, 40, 62, 120], [100, 0, 128, 80]]
     assert labels.tolist() == [0, 1, 0]
+
+
+def test_a_subclass_may_still_call_and_override_look():
+    class Negated(Fixed):
+        def forward(self, images):
+            return images.sum()
+
+        def look(self, batch):
+            return -super().look(batch)
+
+        def compare(self, outputs, boxes, labels):
+            return outputs
+
+    images = torch.full((1, 2, 2, 3), 255, dtype=torch.uint8)
+    batch = {"images": images, "boxes": None, "labels": None}
+    assert Negated(["a"]).forward_batch(batch) == Negated(["a"]).losses(batch) == -12
