@@ -1,1 +1,1 @@
-"""The update, the loop and what surrounds them. Knows no model, dataset or Hydra. Internal."""
+"""The training engine. It knows no particular model, dataset format or Hydra. Internal."""

@@ -1,4 +1,4 @@
-"""Cutting a batch into micro-batches, the same way whichever processes run them."""
+"""Splitting a batch into micro-batches that do not depend on which process runs them."""
 
 import logging
 import math
@@ -13,17 +13,18 @@ from halfstep.shards import shard_start
 
 log = logging.getLogger(__name__)
 
-MicroBatches = dict[int, Batch]  # by their place in the whole batch
+MicroBatches = dict[int, Batch]  # keyed by their index among all processes' micro-batches
 
 
 @dataclass
 class Accumulation:
-    """The micro-batches of each process. `auto` lets running out of memory add more."""
+    """How many micro-batches each process runs. With `auto`, running out of memory doubles it."""
 
     steps: int = 1
     auto: bool = False
 
     def split_further(self, samples_per_process: float) -> None:
+        """Double the micro-batches after running out of memory, or raise if that is ruled out."""
         size = math.ceil(samples_per_process / self.steps)
         if size == 1:
             raise SharedError("Out of memory with one image at a time. Lower image_size.")
@@ -47,7 +48,10 @@ def split_microbatches(
     samples: int | None = None,
     processes: Processes = SINGLE_PROCESS,
 ) -> MicroBatches:
-    """`count` near-equal parts of this process's share, less empty ones, on the device."""
+    """Move this process's shard to the device, and split it into `count` near-equal parts.
+
+    `samples` is the size of the whole batch over all processes. Empty parts are left out.
+    """
     samples, total = samples or batch_length(batch), processes.world_size * count
     indices = range(processes.rank * count, (processes.rank + 1) * count + 1)
     cuts = [shard_start(samples, index, total) for index in indices]

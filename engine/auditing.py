@@ -1,4 +1,4 @@
-"""Measuring each layer in half precision against the same batches in fp32."""
+"""Comparing each layer's values and gradients in half precision with those in fp32."""
 
 import math
 from collections.abc import Sequence
@@ -23,9 +23,9 @@ from halfstep.engine.keep_fp32 import keep_in_fp32
 from halfstep.engine.precision import Precision, PrecisionName
 
 FP16_MAX = 65_504.0
-_MIN_HEADROOM = 4  # Activations grow as training goes on.
-_LOWEST_SCALE = 2.0**-4
-# A layer is starved when most of its gradient is lost, and what is left points elsewhere.
+_MIN_HEADROOM = 4  # a safety factor below FP16_MAX, since activations grow during training
+_MIN_SCALE = 2.0**-4
+# A layer underflows when most of its gradient becomes zero and the rest points the wrong way.
 _MAX_UNDERFLOW, _MIN_AGREEMENT = 0.5, 0.9
 
 
@@ -37,16 +37,20 @@ class Setting(NamedTuple):
 
 @dataclass
 class Layer:
+    """One layer's measurements in one pass."""
+
     has_weights: bool
-    largest: float = 0.0  # of its output
+    largest: float = 0.0  # the largest absolute value of its output
     largest_input: float = 0.0
-    underflow: float = 0.0
-    agreement: float | None = None
+    underflow: float = 0.0  # the fraction of fp32's non-zero gradient values that became zero
+    agreement: float | None = None  # the gradient's cosine similarity with fp32's
     gradient: Tensor | None = None
 
 
 @dataclass
 class Pass:
+    """The measurements from a forward and backward pass over the batches, in one setting."""
+
     scale: float
     layers: dict[str, Layer] = field(default_factory=dict)  # in the order in which they ran
     first_bad: NonFinite | None = None
@@ -76,12 +80,12 @@ class Auditor:
         self.exact = self._pass(Setting("fp32"))
 
     def run(self, setting: Setting) -> Pass:
-        """As training would, this lowers the loss scale while only gradients overflow."""
+        """Measure one setting. Like training, it lowers the loss scale while gradients overflow."""
         result = self._pass(setting)
         while (
             setting.precision == "fp16"
             and (result.first_bad and result.first_bad.is_gradient)
-            and setting.scale > _LOWEST_SCALE
+            and setting.scale > _MIN_SCALE
         ):
             setting = setting._replace(scale=setting.scale / 4)
             result = self._pass(setting)
@@ -97,7 +101,7 @@ class Auditor:
         return result
 
     def at_risk(self, failed: Pass) -> list[str]:
-        """The first layer to fail, and those with weights that meet values near fp16's limit."""
+        """Name the first layer that failed, and those with weights that come near fp16's limit."""
         limit = FP16_MAX / _MIN_HEADROOM
         return [
             name
@@ -122,8 +126,8 @@ class Auditor:
                 if not list(module.children()):
                     hooks.enter_context(module.register_forward_hook(partial(record, name)))
             for number, batch in enumerate(self._batches):
-                for at, part in split_microbatches(batch, self._splits, self._device).items():
-                    seed_generators(self._device, self._seed, number, at)
+                for index, part in split_microbatches(batch, self._splits, self._device).items():
+                    seed_generators(self._device, self._seed, number, index)
                     with precision.autocast():
                         total = torch.stack(list(model.losses(part).sums.values())).sum()
                     if not found and not total.isfinite():
@@ -131,7 +135,7 @@ class Auditor:
                     precision.backward(total, setting.scale / batch_length(batch))
         result.first_bad = found[0] if found else None
         for name, layer in result.layers.items():
-            # Not the bias, whose gradient before a norm layer is rounding noise.
+            # The bias is left out, since before a norm layer its gradient is only rounding noise.
             gradient = getattr(getattr(model.get_submodule(name), "weight", None), "grad", None)
             layer.gradient = None if gradient is None else gradient.flatten()
         model.zero_grad()

@@ -1,4 +1,4 @@
-"""Batch norm that accepts any micro-batch."""
+"""Batch norm that also works on a micro-batch with a single value per channel."""
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -6,13 +6,13 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 
 class _AcceptsSingleValues(_BatchNorm):
-    """One value a channel has no variance, so it is normalised by the running statistics."""
+    """A single value per channel has no variance, so the running statistics normalise it."""
 
     def forward(self, input: Tensor) -> Tensor:
         if self.training and self.track_running_stats and input.numel() == input.shape[1]:
             assert self.running_mean is not None
             assert self.running_var is not None
-            # Copies, since a later micro-batch may move the originals.
+            # Cloned, since a later forward pass may change the originals before backward runs.
             mean, variance = self.running_mean.clone(), self.running_var.clone()
             return F.batch_norm(input, mean, variance, self.weight, self.bias, eps=self.eps)
         return super().forward(input)
@@ -31,6 +31,7 @@ _TOLERANT: dict[type, type] = {
 
 
 def accept_single_values(model: nn.Module) -> None:
+    """Switch the model's plain batch norm layers to the tolerant classes, in place."""
     for module in model.modules():
         module.__class__ = _TOLERANT.get(type(module), type(module))
 

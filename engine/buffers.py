@@ -1,12 +1,14 @@
-"""Undoing what a forward pass does to a model's buffers."""
+"""Saving a model's buffers, so that a forward pass's changes to them can be undone."""
 
 import torch
 from torch import Tensor, nn
 
 
 class BufferSnapshot:
+    """Holds a copy of a model's buffers. `take` refreshes the copy, and `restore` puts it back."""
+
     def __init__(self, model: nn.Module) -> None:
-        # By owner and name, since a module may replace a buffer instead of changing it in place.
+        # Buffers are looked up by owner and name, since a module may replace the tensor itself.
         self._slots = [
             (module, name)
             for module in model.modules()
@@ -17,7 +19,7 @@ class BufferSnapshot:
         buffers = self._buffers()
         self._copies = [buffer.clone() for buffer in buffers]
         self._floats = sum(buffer.is_floating_point() for buffer in buffers)
-        # A buffer that starts non-finite, such as a mask, is meant to be.
+        # A buffer that starts non-finite, such as an attention mask, is not checked for overflow.
         self._watched = [i for i in range(self._floats) if buffers[i].isfinite().all()]
 
     def take(self) -> None:
@@ -27,12 +29,12 @@ class BufferSnapshot:
         self._copy(self._buffers(), self._copies)
 
     def watched(self) -> list[Tensor]:
-        """The buffers that a healthy forward pass leaves finite."""
+        """Return the buffers that must still be finite after a forward pass."""
         buffers = self._buffers()
         return [buffers[index] for index in self._watched]
 
     def changes(self, *, with_counters: bool) -> list[Tensor]:
-        """Since `take`, in fp32: of the watched buffers, then of the integer ones or zeros."""
+        """Return fp32 changes since `take`: of watched buffers, then of counters (or zeros)."""
         buffers = self._buffers()
         floats = [(buffers[index] - self._copies[index]).float() for index in self._watched]
         counters = range(self._floats, len(buffers))
@@ -43,7 +45,7 @@ class BufferSnapshot:
 
     @torch.no_grad()
     def apply_changes(self, changes: list[Tensor], averaged_over: int) -> None:
-        """Replace this process's changes with the sums that all processes made of theirs."""
+        """Apply all-reduced `changes` to the snapshot, averaging those of the float buffers."""
         buffers = self._buffers()
         indices = [*self._watched, *range(self._floats, len(buffers))]
         for index, change in zip(indices, changes, strict=True):

@@ -1,4 +1,4 @@
-"""A model's losses under torch.compile, for as long as compiling works."""
+"""Running a model's losses under torch.compile, with a fallback to eager mode."""
 
 import logging
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from halfstep.errors import first_line
 log = logging.getLogger(__name__)
 
 CompileMode = bool | Literal["reduce-overhead"]
-_MAX_VARIANTS = 256  # of each compiled function: frozen sets × canvases × micro-batch sizes
+_MAX_VARIANTS = 256  # per compiled function: frozen sets × image sizes × micro-batch sizes
 
 
 class CompiledLosses:
@@ -22,12 +22,12 @@ class CompiledLosses:
         self._uses_graphs = mode == "reduce-overhead" and precision.device.type == "cuda"
         self._compiled: Callable[[Batch], Losses] | None = None
         if mode:
-            # Inductor would otherwise drop the rounding that makes emulated half precision real.
+            # Inductor would otherwise optimise away the casts that emulate half precision.
             options = {
                 "emulate_precision_casts": precision.is_emulated,
                 "triton.cudagraphs": self._uses_graphs,
             }
-            # Static shapes: which code runs must not depend on what was seen before a resume.
+            # Shapes are static, so that the code that runs does not depend on earlier batches.
             self._compiled = model._compile_losses(
                 lambda function: torch.compile(function, dynamic=False, options=dict(options))
             )
@@ -46,7 +46,7 @@ class CompiledLosses:
             return self._compiled(batch)
 
     def _replay(self, compiled: Callable[[Batch], Losses], batch: Batch) -> Losses:
-        # A graph's outputs are overwritten by its next replay, so nothing may keep them.
+        # A CUDA graph's next replay overwrites its outputs, so gradients and carry need copies.
         torch.compiler.cudagraph_mark_step_begin()
         for weight in self._model.parameters():
             if weight.requires_grad and weight.grad is None:
@@ -55,10 +55,9 @@ class CompiledLosses:
         return losses._replace(carry=None if losses.carry is None else losses.carry.clone())
 
     def fall_back_after(self, error: Exception) -> bool:
-        """Whether the error is the compiler's, in which case the losses now run uncompiled."""
-        if self._compiled is None or not type(error).__module__.startswith(
-            ("torch._dynamo", "torch._inductor")
-        ):
+        """If the compiler raised this error, switch to eager mode and return True."""
+        is_from_compiler = type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
+        if self._compiled is None or not is_from_compiler:
             return False
         self._compiled = None
         log.warning(f"Compiling failed ({first_line(error)}), so the run goes on without it.")

@@ -1,4 +1,4 @@
-"""All that the engine knows of a model."""
+"""The interfaces between the engine and a model: batches, losses and evaluation."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -6,71 +6,74 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor, nn
 
-# Tensors with one row a sample, so that the engine can split any batch.
-# Those named "counts/..." are also summed and logged.
+# Every tensor has one row per sample, so that the engine can split any batch.
+# Tensors named "counts/..." are also summed over the batch and logged.
 Batch = dict[str, Tensor]
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]  # torch.compile, with its options
 
 
 class Losses(NamedTuple):
-    """Sums, never means: only the engine sees the whole batch, so only it can divide."""
+    """One micro-batch's losses, as sums. The engine divides by the whole batch's count."""
 
     sums: dict[str, Tensor]  # named fp32 scalars
-    averaged_over: Tensor | int  # a count, such as of samples or matched anchors
-    carry: Tensor | None = None  # handed to `after_update` if the update commits
+    averaged_over: Tensor | int  # the count to divide by, such as samples or matched anchors
+    carry: Tensor | None = None  # one row per sample, passed to `after_update` on a commit
 
 
 class Model(nn.Module, ABC):
-    """A forward pass may change buffers, which the engine rolls back, and nothing else."""
+    """A trainable model. Its forward pass may change only buffers, which can be rolled back."""
 
     @abstractmethod
     def losses(self, batch: Batch) -> Losses:
-        """The losses of one micro-batch. Runs under autocast, and should not sync with the host."""
+        """Compute one micro-batch's losses. It runs under autocast; avoid host syncs in it."""
 
     def parts(self) -> dict[str, list[str]]:
-        """Names to freeze by, from input to output, each with its modules' names.
+        """Map the name of each freezable part to its modules' names, from input to output.
 
-        A part called `backbone.x` also answers to `backbone`.
+        Freezing `backbone` also freezes every part called `backbone.x`.
         """
         return {name: [name] for name, child in self.named_children() if list(child.parameters())}
 
     def after_update(self, carried: list[Tensor]) -> None:
-        """Runs once after each committed update, with the micro-batches' `carry` in order."""
+        """Called after each committed update, with the `carry` tensors in batch order."""
 
     def metrics(self, batch: Batch) -> dict[str, Tensor]:
-        """For `fit`: one value a sample, to be averaged. The first picks the best checkpoint."""
+        """Return per-sample values for `fit` to average. The first picks the best checkpoint."""
         return {}
 
     def class_rows(self, classes: Sequence[str]) -> dict[str, list[Hashable]]:
-        """For each tensor sized by the classes: what its rows would mean with these classes."""
+        """For each tensor whose size depends on the classes, give every row a unique label.
+
+        When initial weights were trained on other classes, the rows with equal labels are copied.
+        """
         return {}
 
     def after_initial_weights(self, fresh: list[str]) -> None:
-        """Runs once initial weights are loaded, with the names of the tensors that they lacked."""
+        """Called after initial weights load, with the names of the tensors that were not loaded."""
 
     def current_name(self, name: str) -> str:
-        """What this model calls a tensor that a file of initial weights calls `name`."""
+        """Translate a tensor's name in a file of initial weights into this model's name for it."""
         return name
 
     def _compile_losses(self, compiler: Compiler) -> Callable[[Batch], Losses]:
-        """`losses`, compiled. Models may compile it in pieces, so that fewer shapes reach each."""
+        """Compile `losses`. A subclass may compile it in pieces, so that each recompiles less."""
         return compiler(self.losses)
 
 
 class Evaluation(NamedTuple):
-    metrics: dict[str, float]  # fractions; the first picks the best checkpoint, higher being better
+    metrics: dict[str, float]  # from 0 to 1, higher is better; the first picks best.pt
     per_class: dict[str, dict[str, float]]
     loss: float | None = None
-    picks_best: bool = True  # False where no metric says how good the model is
+    picks_best: bool = True  # False if no metric measures the model's quality
 
 
 ModelT = TypeVar("ModelT", bound=Model, contravariant=True)
 
 
 class Evaluator(Protocol[ModelT]):
-    """Keeps no state, so that outputs can come from any batch in any process."""
+    """Scores a model. It keeps no state, so any process can evaluate any batch."""
 
     def evaluate_batch(self, model: ModelT, batch: Batch) -> Any:
-        """One batch's outputs. Runs under autocast and no_grad, in evaluation mode."""
+        """Return what `result` needs from a batch. Runs in eval mode, autocast and no_grad."""
 
     def result(self, outputs: list[Any]) -> Evaluation: ...

@@ -1,4 +1,4 @@
-"""Choosing a device, setting it up for speed, and moving things to it."""
+"""Choosing and configuring a device, moving a model to it, and managing its memory."""
 
 import ctypes
 import gc
@@ -32,23 +32,23 @@ def choose_device(name: str) -> torch.device:
     if device.type == "cpu":
         return device
     count = torch.cuda.device_count()
-    if is_launched() and device.index is None:  # Each process takes the GPU of its own number.
+    if is_launched() and device.index is None:  # Each process takes the GPU of its local rank.
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     if (device.index or 0) >= count:
-        way_out = f"cuda:0 to cuda:{count - 1}" if count else "device=cpu, or check the driver"
-        raise InputError(f"device={name}: PyTorch finds {count} CUDA devices here. Use {way_out}.")
+        fix = f"cuda:0 to cuda:{count - 1}" if count else "device=cpu, or check the driver"
+        raise InputError(f"device={name}: PyTorch finds {count} CUDA devices here. Use {fix}.")
     return torch.device("cuda", device.index or 0)
 
 
 def own_device_name(name: str) -> str:
-    """Processes that share the key `device=cuda:N` take the GPUs from N up."""
+    """Return this process's device. With `device=cuda:N`, local rank R takes GPU N + R."""
     if is_launched() and name.startswith("cuda:"):
         return f"cuda:{torch.device(name).index + int(os.environ.get('LOCAL_RANK', 0))}"
     return name
 
 
 def check_enough_gpus(name: str, processes: int) -> None:
-    """Before that many processes are started with `device=name`."""
+    """Refuse to launch more processes than there are GPUs, counting from `device=name`."""
     count = torch.cuda.device_count()
     first = torch.device(name).index if name.startswith("cuda:") else 0
     if name != "cpu" and 0 < count < first + processes:
@@ -59,7 +59,7 @@ def check_enough_gpus(name: str, processes: int) -> None:
 
 
 def usable_cores() -> int:
-    """Those that this process may run on, which Slurm or taskset can make few of the machine's."""
+    """Count the cores that this process may use, which Slurm or taskset may have limited."""
     if sys.platform == "linux":
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
@@ -73,7 +73,7 @@ def describe_device(device: torch.device) -> str:
 
 
 def set_up_device(device: torch.device, *, deterministic: bool) -> None:
-    """Set the process-wide switches, whatever an earlier run left them at."""
+    """Set PyTorch's process-wide switches, overriding whatever an earlier run set."""
     if device.type == "cpu":
         _keep_freed_memory()
         return
@@ -85,7 +85,7 @@ def set_up_device(device: torch.device, *, deterministic: bool) -> None:
 
 
 def to_device(model: nn.Module, device: torch.device) -> None:
-    """Move a model to the device, with its 2-D kernels channels-last."""
+    """Move a model to the device, and store its 2-D convolution weights channels-last."""
     model.to(device)
     if device.type == "cpu":
         adapt_convolutions(model)
@@ -114,7 +114,7 @@ def release_memory(device: torch.device) -> None:
 
 
 def peak_memory_gib(device: torch.device) -> float:
-    """Of the GPU's tensors, or else of this process. Zero where the system does not tell."""
+    """Return the peak memory of the GPU's tensors, or on a CPU of this process (0 on Windows)."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**30
     if sys.platform == "win32":
@@ -126,7 +126,7 @@ def peak_memory_gib(device: torch.device) -> float:
 
 
 def _keep_freed_memory() -> None:
-    """Or glibc gives each large tensor back, and the next step faults it in page by page."""
+    """Stop glibc from releasing large tensors' memory, which the next step would page back in."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)

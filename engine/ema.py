@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from halfstep.engine.contract import Model
 
-_RAMP = 0.1  # Early on, the average spans only this share of the steps so far.
+_RAMP = 0.1  # Early in a run, the average spans only this fraction of the steps so far.
 
 
 class Ema:
@@ -32,7 +32,7 @@ class Ema:
 
 
 def _float_slots(model: nn.Module) -> list[tuple[nn.Module, str]]:
-    """The owner and name of each tensor to average; a shared one once, and no infinite mask."""
+    """List the (module, name) of each float tensor, skipping duplicates and infinite masks."""
     slots = []
     for path, tensor in (*model.named_parameters(), *model.named_buffers()):
         owner, _, name = path.rpartition(".")

@@ -21,15 +21,16 @@ def in_lockstep(
     processes: Processes,
     must_stop: Callable[[], bool] | None = None,
 ) -> Iterator[tuple[int, Batch]]:
-    """This process's `batches`, of the `total` that are dealt out in turn, with their numbers.
+    """Yield (number, batch) for this process. The `total` batches are dealt out round-robin.
 
-    The processes meet before each round, so that they notice a failed one within a batch.
-    `must_stop`, if given, is that meeting: it must give all processes the same answer.
+    The processes synchronise before each round, so that a failure is noticed within one batch.
+    `must_stop`, if given, does that synchronisation, and must give every process the same answer.
     """
+    synchronise = must_stop or (lambda: processes.all_reduce_max(0))
     for first in range(0, total, processes.world_size):
         number = first + processes.rank
         batch = next(batches) if number < total else None
-        if must_stop() if must_stop else processes.all_reduce_max(0):
+        if synchronise():
             return
         if batch is not None:
             yield number, batch
@@ -44,11 +45,11 @@ def collect_outputs(
     seed: int,
     splits: int = 1,
 ) -> dict[int, list[Any]]:
-    """By the batches' numbers. Each is cut into `splits` parts, to fit where training does."""
+    """Return each batch's outputs by its number. `splits` micro-batches keep memory bounded."""
     model.eval()
     outputs = {}
     for number, batch in batches:
-        seed_generators(precision.device, seed, number)  # A validation loss may sample.
+        seed_generators(precision.device, seed, number)  # The loss may draw random samples.
         parts = split_microbatches(batch, splits, precision.device)
         with precision.autocast():
             outputs[number] = [evaluator.evaluate_batch(model, part) for part in parts.values()]
@@ -58,7 +59,7 @@ def collect_outputs(
 def score_outputs(
     own: dict[int, list[Any]], evaluator: Evaluator[Any], processes: Processes, device: torch.device
 ) -> tuple[Evaluation, list[Any]]:
-    """The main process scores all outputs, once. All get its result, and it alone the outputs."""
+    """Score all outputs in the main process. All get the scores; only it gets the outputs."""
     outputs = gather_outputs(own, processes, device)
     return processes.run_on_main(lambda: evaluator.result(outputs)), outputs
 
@@ -66,20 +67,17 @@ def score_outputs(
 def gather_outputs(
     own: dict[int, list[Any]], processes: Processes, device: torch.device
 ) -> list[Any]:
-    """In the main process, every process's outputs, as one process would have made them.
-
-    That is in the same order, and on `device` if they were made there. The others get none.
-    """
+    """Gather all outputs in the main process, in batch order and on their original device type."""
     if processes.world_size > 1:
         sent = tree_map_only(Tensor, lambda x: x if x.device.type == "cpu" else _Sent(x.cpu()), own)
-        shares = processes.gather_to_main(sent)
-        shares = tree_map_only(_Sent, lambda each: each.tensor.to(device), shares)
-        own = {number: each for share in shares for number, each in share.items()}
-    return [finding for number in sorted(own) for finding in own[number]]
+        by_rank = processes.gather_to_main(sent)
+        by_rank = tree_map_only(_Sent, lambda each: each.tensor.to(device), by_rank)
+        own = {number: each for shard in by_rank for number, each in shard.items()}
+    return [output for number in sorted(own) for output in own[number]]
 
 
 @dataclass
 class _Sent:
-    """A GPU's tensor, on its way between hosts."""
+    """Marks a GPU tensor that was copied to the CPU to be sent to another process."""
 
     tensor: Tensor

@@ -21,23 +21,23 @@ class Stage(NamedTuple):
 
 
 class Unfreeze(NamedTuple):
-    """When a weight starts to learn, and how fast."""
+    """The step at which a weight becomes trainable, and the factor on its learning rate."""
 
     step: float = 0
     lr_factor: float = 1.0
 
 
 def gradual_stages(model: Model, last_step: int, lr_factor: float) -> list[Stage]:
-    """The last part learns at once; the others follow evenly, from the output down."""
+    """Train the last part from the start, and unfreeze the others evenly, from output to input."""
     parts = list(model.parts())[-2::-1]
     return [
-        Stage([part], math.ceil(last_step * place / len(parts)), lr_factor)
-        for place, part in enumerate(parts, start=1)
+        Stage([part], math.ceil(last_step * position / len(parts)), lr_factor)
+        for position, part in enumerate(parts, start=1)
     ]
 
 
 class Freezer:
-    """Frozen weights get no gradient, and their norm layers keep their statistics."""
+    """Applies a freeze schedule. Frozen norm layers also stop updating their statistics."""
 
     def __init__(self, model: Model, stages: Sequence[Stage] = (), warmup_steps: int = 0) -> None:
         self._model = model
@@ -49,20 +49,20 @@ class Freezer:
             for pattern in stage.patterns:
                 for name in select(model, pattern, "freeze") & self._weights.keys():
                     self.unfreezes[name] = Unfreeze(stage.until_step, stage.lr_factor)
-        self._boundaries = sorted({release.step for release in self.unfreezes.values()})
+        self._boundaries = sorted({unfreeze.step for unfreeze in self.unfreezes.values()})
         if self._boundaries[0] > 0:
             raise InputError(
-                "freeze: every weight starts frozen. Leave some, such as the head, out."
+                "freeze: every weight starts frozen. Leave out a part, such as the head."
             )
         self._phase: int | None = None
         self.trainable: list[nn.Parameter] = []
 
     def apply(self, step: int) -> bool:
-        """Set the model up to train at `step`, and tell whether the frozen set changed."""
+        """Prepare the model to train at `step`, and return whether the frozen set changed."""
         phase = sum(step >= boundary for boundary in self._boundaries)
         if phase == self._phase and self._model.training:
             return False
-        frozen = {name for name, release in self.unfreezes.items() if step < release.step}
+        frozen = {name for name, unfreeze in self.unfreezes.items() if step < unfreeze.step}
         for name, weight in self._weights.items():
             weight.requires_grad_(name not in frozen)
         self.trainable = [weight for weight in self._weights.values() if weight.requires_grad]
@@ -78,24 +78,24 @@ class Freezer:
             log.info(f"From step {step:,}, {count:,} of {total:,} parameters are trainable.")
         return changed
 
-    def continue_from(self, step: int, earlier_releases: Mapping[str, float]) -> None:
-        """When a resumed run changes the stages, a weight that they free is released now."""
-        for name, release in self.unfreezes.items():
-            if release.step <= step:
-                self.unfreezes[name] = release._replace(step=min(earlier_releases[name], step))
+    def continue_from(self, step: int, earlier_steps: Mapping[str, float]) -> None:
+        """After a resume with new stages, date any weight that they unfreeze early from `step`."""
+        for name, unfreeze in self.unfreezes.items():
+            if unfreeze.step <= step:
+                self.unfreezes[name] = unfreeze._replace(step=min(earlier_steps[name], step))
 
     def unfreeze_steps(self) -> dict[str, float]:
-        return {name: release.step for name, release in self.unfreezes.items()}
+        return {name: unfreeze.step for name, unfreeze in self.unfreezes.items()}
 
-    def lr_factor(self, release: Unfreeze, step: int) -> float:
-        """Released weights warm up, since their optimizer state starts empty."""
-        if release.step == 0:
-            return release.lr_factor
-        warmth = (step - release.step + 1) / max(1, self._warmup_steps)
-        return release.lr_factor * min(1.0, max(0.0, warmth))
+    def lr_factor(self, unfreeze: Unfreeze, step: int) -> float:
+        """Return the factor on the learning rate. Unfrozen weights warm up, having no momentum."""
+        if unfreeze.step == 0:
+            return unfreeze.lr_factor
+        warmup = (step - unfreeze.step + 1) / max(1, self._warmup_steps)
+        return unfreeze.lr_factor * min(1.0, max(0.0, warmup))
 
     def _is_frozen(self, path: str, frozen: set[str]) -> bool:
-        """A norm layer without weights of its own follows the nearest module around it."""
+        """Whether a module is frozen. One without weights follows its nearest parent with some."""
         while not (names := [n for n in self._weights if not path or n.startswith(f"{path}.")]):
             path = path.rpartition(".")[0]
         return frozen.issuperset(names)

@@ -1,4 +1,4 @@
-"""One attempt at a batch's gradient: accumulated exactly, and read with one host sync."""
+"""One attempt at a batch's gradient, accumulated exactly and checked with one host sync."""
 
 import hashlib
 import logging
@@ -26,17 +26,19 @@ log = logging.getLogger(__name__)
 
 
 class Attempt(NamedTuple):
-    """The same in every process. The gradients lie in the weights' `grad`."""
+    """An attempt's result, equal in every process. The gradients are in each weight's `grad`."""
 
     losses: dict[str, float]
     gradient_norm: float
-    unscale: float  # turns `grad` into the gradient of the batch's mean loss
+    unscale: float  # the factor that turns `grad` into the gradient of the batch's mean loss
     forward_is_finite: bool
     carried: list[Tensor]
 
 
 @dataclass
 class Gradients:
+    """Runs a batch's forward and backward passes, and reduces the results over all processes."""
+
     precision: Precision
     accumulation: Accumulation
     buffers: BufferSnapshot
@@ -47,7 +49,7 @@ class Gradients:
     timings: Timings
 
     def __post_init__(self) -> None:
-        self._pool = Reducer(self.processes, self.buffers, self.precision.device)
+        self._reducer = Reducer(self.processes, self.buffers, self.precision.device)
 
     def attempt(
         self,
@@ -58,17 +60,17 @@ class Gradients:
         step: int,
         scale: float,
     ) -> Attempt | None:
-        """For this process's share of a batch of `samples`. None if memory runs out in any."""
+        """Run this process's shard of a batch of `samples`. None if any ran out of memory."""
         first, second, ascent_norms = PassTotals(), PassTotals(), []
 
-        def accumulate(parts: MicroBatches, tally: PassTotals) -> None:
-            for place, part in parts.items():
-                seed_generators(self.precision.device, self.seed, step, place)
+        def accumulate(parts: MicroBatches, running: PassTotals) -> None:
+            for index, part in parts.items():
+                seed_generators(self.precision.device, self.seed, step, index)
                 with self.timings.measure("forward"), self.precision.autocast():
                     losses = losses_of(part)
                 with self.timings.measure("backward"):
-                    # The true count is not known yet, and raw sums would overflow fp16.
-                    self.precision.backward(tally.add(losses), scale / self.batch_size)
+                    # Raw sums overflow fp16. The batch size stands in until the count is known.
+                    self.precision.backward(running.add(losses), scale / self.batch_size)
 
         def accumulate_uphill(sam: Sam, parts: MicroBatches) -> None:
             with sam.perturbed() as ascent_norm:
@@ -77,61 +79,63 @@ class Gradients:
 
         for parts in self._split(batch, samples):
             if self.sam is None:
-                self._noting_out_of_memory(first, partial(accumulate, parts, first))
+                self._catch_out_of_memory(first, partial(accumulate, parts, first))
                 continue
             with self.sam.ascent(weights):
-                self._noting_out_of_memory(first, partial(accumulate, parts, first))
+                self._catch_out_of_memory(first, partial(accumulate, parts, first))
                 if self.sam.perturbations == 1:
-                    self._pool.all_reduce_gradients(weights)
+                    self._reducer.all_reduce_gradients(weights)
             if parts:
-                self._noting_out_of_memory(first, partial(accumulate_uphill, self.sam, parts))
+                self._catch_out_of_memory(first, partial(accumulate_uphill, self.sam, parts))
 
-        if not self._pool.agree_on_layout(first):
+        if not self._reducer.agree_on_layout(first):
             return None
-        totals = self._pool.totals(first, _norm(ascent_norms), _norm(list(second.sums.values())))
-        carried = self._pool.share(weights, totals, first, samples)
-        norms = self._pool.stack(_norm(gradients_of(weights)), _norm(self.buffers.watched()))
+        totals = self._reducer.totals(first, _norm(ascent_norms), _norm(list(second.sums.values())))
+        carried = self._reducer.all_reduce(weights, totals, first, samples)
+        norms = self._reducer.stack(_norm(gradients_of(weights)), _norm(self.buffers.watched()))
         return self._interpret(torch.cat([totals, norms]).tolist(), scale, carried)
 
-    def _noting_out_of_memory(self, tally: PassTotals, run_pass: Callable[[], None]) -> None:
-        """Running out of memory is noted, not raised, since the other processes must be told."""
+    def _catch_out_of_memory(self, running: PassTotals, run_pass: Callable[[], None]) -> None:
+        """Run a pass. Out of memory is recorded, not raised, so that every process learns of it."""
         try:
             run_pass()
             return
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            log.debug(f"Taken for running out of memory: {first_line(error)}")
-        # Only here, past the handler, is the exception gone, and with it the pass's activations.
-        tally.ran_out_of_memory = True
+            log.debug(f"Treating this error as out of memory: {first_line(error)}")
+        # The exception holds the pass's activations, so they can be freed only after the handler.
+        running.ran_out_of_memory = True
         release_memory(self.precision.device)
 
     def _split(self, batch: Batch, samples: int) -> list[MicroBatches]:
-        """This process's micro-batches, in groups that share one SAM perturbation."""
+        """Split this process's shard into groups of micro-batches, one per SAM perturbation."""
         groups = max(1, self.sam.perturbations // self.processes.world_size) if self.sam else 1
         per_group = math.ceil(self.accumulation.steps / groups)
         parts = split_microbatches(
             batch, groups * per_group, self.precision.device, samples, self.processes
         )
         grouped: dict[int, MicroBatches] = {}
-        for place, part in parts.items():
-            grouped.setdefault(place // per_group, {})[place] = part
+        for index, part in parts.items():
+            grouped.setdefault(index // per_group, {})[index] = part
         return list(grouped.values()) or [{}]
 
     def _interpret(
         self, readings: list[float], scale: float, carried: list[Tensor]
     ) -> Attempt | None:
+        """Turn the numbers that were read from the device into an Attempt."""
         *sums, count, out_of_memory, ascent_norm, second_losses, gradient_norm, buffer_norm = (
             readings
         )
         if out_of_memory:
             return None
         if not math.isfinite(ascent_norm):
-            # SAM's first gradient overflowed, which a retry can mend; the rest only follows.
+            # SAM's first gradient overflowed and spoiled the second pass. A lower scale may fix it.
             gradient_norm, second_losses = ascent_norm, 0.0
         divisor = count or 1.0
         unscale = self.batch_size / (scale * divisor)
-        losses = {name: total / divisor for name, total in zip(self._pool.names, sums, strict=True)}
+        means = (total / divisor for total in sums)
+        losses = dict(zip(self._reducer.names, means, strict=True))
         forward_is_finite = math.isfinite(sum(sums) + buffer_norm + second_losses)
         return Attempt(losses, gradient_norm * unscale, unscale, forward_is_finite, carried)
 
@@ -145,7 +149,7 @@ def gradients_of(weights: Sequence[Tensor]) -> list[Tensor]:
 
 
 def seed_generators(device: torch.device, *position: int) -> None:
-    """Key the default generators by position, so that draws need no saved state."""
+    """Seed the default generators from a position in the run, so that none needs to be saved."""
     key = int.from_bytes(hashlib.blake2b(repr(position).encode(), digest_size=7).digest())
     torch.default_generator.manual_seed(key)  # torch.manual_seed is a hundred times slower.
     if device.type == "cuda":

@@ -14,19 +14,19 @@ from halfstep.engine.selection import select_modules
 
 @dataclass
 class _InFp32:
-    """Stands in for a module's `forward`. An object, so that a copy of the model gets its own."""
+    """Replaces a module's `forward`. Unlike a closure, it follows the module through deepcopy."""
 
     module: nn.Module
     device_type: str
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = tree_map_only(Tensor, _widened, (args, kwargs))
+        args, kwargs = tree_map_only(Tensor, _to_fp32, (args, kwargs))
         with torch.autocast(self.device_type, enabled=False):
             return type(self.module).forward(self.module, *args, **kwargs)
 
 
 def keep_in_fp32(model: Model, patterns: Sequence[str], device: torch.device) -> None:
-    """Replaces any earlier choice."""
+    """Run the modules that match `patterns` in fp32, undoing any earlier call."""
     for module in model.modules():
         if isinstance(vars(module).get("forward"), _InFp32):
             del module.forward
@@ -36,5 +36,5 @@ def keep_in_fp32(model: Model, patterns: Sequence[str], device: torch.device) ->
             module.forward = _InFp32(module, device.type)
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def _to_fp32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor

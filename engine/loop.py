@@ -31,8 +31,10 @@ class NonFiniteError(SharedError):
 
 @dataclass
 class Loop:
+    """Alternates updates, evaluations and saves until the run ends or is asked to stop."""
+
     updater: Updater
-    training_batches: Callable[[range], BatchStream]  # for the updates that follow those steps
+    training_batches: Callable[[range], BatchStream]  # maps a range of steps to their batches
     validation_batches: Callable[[range], BatchStream]
     validation_length: int
     evaluator: Evaluator[Any] | None
@@ -41,7 +43,7 @@ class Loop:
     checkpoints: CheckpointSaver
     reporter: Reporter
     stop: StopRequest
-    outputs: list[Any] = field(default_factory=list)  # of the latest evaluation, on rank 0
+    outputs: list[Any] = field(default_factory=list)  # the latest evaluation's, in the main process
 
     def run(self) -> None:
         """Train until the plan's last step or a stop request, and save."""
@@ -59,14 +61,14 @@ class Loop:
     def _save_after_failure(self) -> None:
         try:
             self.checkpoints.save_if_possible()
-        except Exception as error:  # such as a GPU that no longer answers; the first error matters
+        except Exception as error:  # The GPU may be dead. Do not hide the original error.
             log.warning(f"The run could not be saved ({first_line(error)}).")
 
     def _train(self) -> None:
         plan, progress, measure = self.plan, self.progress, self.updater.timings.measure
         with closing(self.training_batches(range(progress.step, plan.last_step))) as batches:
             while True:
-                # Before the update, so that a resume makes up for an evaluation cut short.
+                # Evaluating before the update lets a resume redo an interrupted evaluation.
                 if plan.evaluates_at(progress.step) and progress.evaluated_step != progress.step:
                     with measure("evaluation"):
                         self._evaluate()
@@ -88,13 +90,13 @@ class Loop:
                     )
 
     def _evaluate(self) -> None:
-        """Score the averaged weights where there are any, unless a stop request cuts it short."""
+        """Evaluate the EMA weights, or else the live ones. A stop request abandons it."""
         updater, processes = self.updater, self.updater.processes
         if self.evaluator is None:
             self.progress.evaluated_step = self.progress.step
             return
         model = updater.ema.model if updater.ema else updater.model
-        # Whole batches are dealt out, so that no sample is padded in or counted twice.
+        # Each process takes whole batches, so no sample is added as padding or counted twice.
         numbers = range(processes.rank, self.validation_length, processes.world_size)
         with closing(self.validation_batches(numbers)) as batches:
             numbered = in_lockstep(batches, self.validation_length, processes, self._must_stop)
@@ -108,7 +110,7 @@ class Loop:
             self.progress.count_evaluation(evaluation)
 
     def _must_stop(self) -> bool:
-        """A signal to any process stops all at the same step."""
+        """Whether any process got a stop signal, so that all of them stop at the same step."""
         if number := self.updater.processes.all_reduce_max(self.stop.signal or 0):
             self.stop.signal = signal.Signals(number)
         return bool(number)

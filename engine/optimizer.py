@@ -1,4 +1,4 @@
-"""SGD and AdamW on fused kernels, with every rate a function of the step."""
+"""SGD and AdamW on fused kernels, with learning rates that depend only on the step."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class OptimizerSettings:
 
 
 class Optimizer:
-    """Holds every weight from the start, frozen or not, and saves its state by weights' names."""
+    """Holds every weight from the start, frozen or not, and saves its state by weight name."""
 
     def __init__(
         self, model: nn.Module, settings: OptimizerSettings, schedule: Schedule, freezer: Freezer
@@ -36,7 +36,7 @@ class Optimizer:
         self._state: dict[Tensor, dict[str, Tensor]] = {}
         self._groups: dict[tuple[Unfreeze, bool], list[Tensor]] = {}
         for name, weight in self._weights.items():
-            decays = weight.ndim > 1  # kernels, but no biases or norm weights
+            decays = weight.ndim > 1  # Biases and norm weights get no weight decay.
             self._groups.setdefault((freezer.unfreezes[name], decays), []).append(weight)
 
     def lr(self, step: int) -> float:
@@ -56,7 +56,7 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, step: int) -> None:
-        """By torch.optim's functions, whose classes would cost more than the rest of the engine."""
+        """Update the weights with torch.optim's functions, since its classes add much overhead."""
         settings = self._settings
         for (unfreeze, decays), members in self._groups.items():
             weights = [weight for weight in members if weight.grad is not None]
@@ -87,6 +87,6 @@ class Optimizer:
         for name, saved in state.items():
             weight = self._weights[name]
             self.allocate([weight])
-            # Copied in, since fused kernels assume that state is laid out as its weight is.
+            # Copy in place, since fused kernels need the state in its weight's memory format.
             for key, tensor in self._state[weight].items():
                 tensor.copy_(saved[key])

@@ -1,4 +1,4 @@
-"""One setting decides both autocast and loss scaling."""
+"""Autocast, TF32 and loss scaling, which one precision setting decides together."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -17,7 +17,7 @@ _FIRST_BF16_CAPABILITY = (8, 0)
 
 
 def supports_bf16(device: torch.device) -> bool:
-    """Any CPU does, if only by emulation."""
+    """Whether the device can run bf16. Every CPU can, if only by emulation."""
     return (
         device.type != "cuda" or torch.cuda.get_device_capability(device) >= _FIRST_BF16_CAPABILITY
     )
@@ -50,7 +50,7 @@ class Precision:
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
-        """For one forward pass. Casts are not cached, so changed weights are always seen."""
+        """Wrap one forward pass. Casts are not cached, so changed weights are always seen."""
         with self._fp32_math():
             if not self.is_half:
                 yield
@@ -68,9 +68,10 @@ class Precision:
 
     @contextmanager
     def _fp32_math(self) -> Iterator[None]:
-        """Set the process's TF32 switches for one pass. PyTorch's default has convolutions on it.
+        """Set the process-wide TF32 switches for one pass, and restore them afterwards.
 
-        Matrix products never use TF32, since similarities are among them.
+        Convolutions use TF32 only with `tf32`, although PyTorch's default is on. Matrix products
+        never use it, since they compute similarities.
         """
         cudnn: Any = torch.backends.cudnn
         matmul = torch.backends.cuda.matmul

@@ -1,4 +1,4 @@
-"""How long a run is, and how far it has come."""
+"""The planned length of a run, and its progress so far."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -8,9 +8,9 @@ from halfstep.engine.contract import Evaluation
 
 @dataclass(frozen=True)
 class Plan:
-    """Every duration, in steps."""
+    """A run's length and intervals, all in steps."""
 
-    samples: int  # an epoch
+    samples: int  # per epoch
     batch_size: int
     total_steps: int
     steps_per_epoch: int
@@ -24,7 +24,7 @@ class Plan:
         return min(self.total_steps, self.stop_after or self.total_steps)
 
     def samples_at(self, step: int) -> int:
-        """In the whole batch that follows `step` others."""
+        """Return the size of the batch at this 0-based step. An epoch's last may be smaller."""
         return min(self.batch_size, self.samples - step % self.steps_per_epoch * self.batch_size)
 
     def evaluates_at(self, step: int) -> bool:
@@ -41,7 +41,7 @@ class Plan:
 
 @dataclass
 class Progress:
-    step: int = 0  # batches consumed: the only clock
+    step: int = 0  # the number of batches consumed, including skipped ones
     skipped_updates: int = 0
     skipped_in_a_row: int = 0
     evaluated_step: int | None = None

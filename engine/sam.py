@@ -1,4 +1,4 @@
-"""Sharpness-aware minimisation: the gradient is taken a short step uphill of the weights."""
+"""Sharpness-aware minimisation (SAM), which takes the gradient at weights perturbed uphill."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,12 +13,12 @@ _EPSILON = 1e-12
 
 
 class Sam:
-    """Run a first pass inside `ascent`, and then a second inside `perturbed`."""
+    """Run the first pass inside `ascent`, and then the second pass inside `perturbed`."""
 
     def __init__(
         self, model: nn.Module, rho: float, adaptive: bool, perturbations: int = 1
     ) -> None:
-        """A batch is cut into `perturbations` parts, each with its own step uphill."""
+        """Each batch is split into `perturbations` parts, each with its own perturbation."""
         self.rho, self.adaptive, self.perturbations = rho, adaptive, perturbations
         self._buffers = BufferSnapshot(model)
         self._device = next(model.parameters()).device
@@ -27,7 +27,7 @@ class Sam:
 
     @contextmanager
     def ascent(self, weights: Sequence[Tensor]) -> Iterator[None]:
-        """Take this pass's gradient for the direction, apart from what has been accumulated."""
+        """Record this pass's gradient as the direction, leaving accumulated gradients intact."""
         accumulated = [weight.grad for weight in weights]
         for weight in weights:
             weight.grad = None
@@ -39,7 +39,7 @@ class Sam:
 
     @contextmanager
     def perturbed(self) -> Iterator[Tensor]:
-        """Yields the direction's norm. Weights and buffers are then restored from copies."""
+        """Perturb the weights, yield the direction's norm, then restore weights and buffers."""
         weights, steps = self._weights, self._directions
         self._weights, self._directions = [], []
         if not weights:  # Memory ran out in the first pass.
@@ -47,7 +47,7 @@ class Sam:
             return
         with torch.no_grad():
             originals = [weight.clone() for weight in weights]
-            # ASAM weighs by |w| in the norm and w² in the step; the signs cancel in both.
+            # ASAM scales by |w| in the norm and by w² in the step. The sign of w cancels in both.
             if self.adaptive:
                 torch._foreach_mul_(steps, weights)
             norm = get_total_norm(steps)

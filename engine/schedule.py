@@ -12,11 +12,11 @@ class Schedule:
     total_steps: int
     warmup_steps: int = 0
     final_factor: float = 0
-    milestones: Sequence[float] = ()  # shares of the run
+    milestones: Sequence[float] = ()  # as fractions of the run
     gamma: float = 0.1
 
     def factor(self, step: int) -> float:
-        """The share of the peak rate for the update that follows `step` others."""
+        """Return the fraction of the peak learning rate to use at this 0-based step."""
         if step < self.warmup_steps:
             return (step + 1) / self.warmup_steps
         progress = (step - self.warmup_steps) / max(1, self.total_steps - self.warmup_steps)
@@ -26,7 +26,7 @@ class Schedule:
             case "linear":
                 remaining = 1 - progress
             case "step":
-                passed = sum(step >= round(share * self.total_steps) for share in self.milestones)
+                passed = sum(step >= round(each * self.total_steps) for each in self.milestones)
                 return self.gamma**passed
             case "constant":
                 return 1.0

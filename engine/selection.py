@@ -1,4 +1,4 @@
-"""Picking out layers by a part's name, a range of darknet's layer numbers, or a name pattern."""
+"""Selecting layers by a part's name, a range of darknet layer numbers, or a glob pattern."""
 
 import re
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from halfstep.errors import InputError, did_you_mean
 
 
 def select(model: Model, pattern: str, key: str) -> set[str]:
-    """The names of weights and buffers. `key` is the setting to blame if there are none."""
+    """Return the names of matching weights and buffers. `key` is the config key, for errors."""
     tensors = (*model.named_parameters(), *model.named_buffers())
     return _matching((name for name, _ in tensors), model, pattern, key, "weight")
 

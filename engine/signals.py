@@ -13,6 +13,8 @@ _SHOW_CURSOR = b"\x1b[?25h\n"
 
 
 class StopRequest:
+    """Records the first stop signal. A second Ctrl-C exits at once, without saving."""
+
     def __init__(self) -> None:
         self.signal: signal.Signals | None = None
         self._interrupted = False
@@ -32,14 +34,14 @@ class StopRequest:
         if number == signal.SIGINT:
             if self._interrupted:
                 if os.isatty(1):
-                    os.write(1, _SHOW_CURSOR)  # which the progress bar hid
+                    os.write(1, _SHOW_CURSOR)  # The progress bar hid the cursor.
                 os._exit(128 + number)
             self._interrupted = True
         self.signal = self.signal or signal.Signals(number)
 
 
 def refuse_on_windows(feature: str, way_out: str) -> None:
-    """For a feature that starts child processes, and must be able to ask them to stop."""
+    """Refuse a feature that needs to signal its child processes, which Windows cannot do."""
     if platform.system() == "Windows":
         raise InputError(
             f"{feature} cannot run on Windows, which has no signal to make a process save and "

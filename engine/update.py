@@ -29,11 +29,13 @@ class Outcome(NamedTuple):
     gradient_norm: float  # before clipping
     loss_scale: float
     retries: int
-    skipped_for: str | None = None  # where values first went non-finite
+    skipped_for: str | None = None  # for a skipped update, where values first became non-finite
 
 
 @dataclass
 class Updater:
+    """Runs updates, retrying one that overflows or runs out of memory, or else skipping it."""
+
     model: Model
     optimizer: Optimizer
     freezer: Freezer
@@ -51,7 +53,7 @@ class Updater:
 
     def __post_init__(self) -> None:
         self.device = self.precision.device
-        self.is_consistent = True  # False while the state is half changed, and must not be saved
+        self.is_consistent = True  # False while the state is partly updated, and unsafe to save
         accept_single_values(self.model)
         self._buffers = BufferSnapshot(self.model)
         self._gradients = Gradients(
@@ -67,9 +69,10 @@ class Updater:
         self._losses = CompiledLosses(self.model, self.precision, self.compile)
 
     def update(self, batch: Batch, step: int, samples: int | None = None) -> Outcome:
-        """Learn from the batch that follows `step` others, or skip it and change nothing.
+        """Train on the batch at this 0-based step, or skip it and change nothing.
 
-        With several processes, `batch` is this one's share of that many `samples`.
+        With several processes, `batch` is this one's shard, and `samples` the whole batch's
+        size.
         """
         samples = samples or batch_length(batch)
         self.is_consistent = False
@@ -93,14 +96,14 @@ class Updater:
                 scale = max(scale / 2, self.loss_scale.floor)
                 retries += 1
             else:
-                with watch_layers(self.model) as found:  # again, uncompiled, to name the layer
+                with watch_layers(self.model) as found:  # Rerun uncompiled to find the layer.
                     self._attempt(self.model.losses, batch, samples, step, scale)
                 self._roll_back()
-                culprit = self._culprit(found, attempt)
-                return Outcome(attempt.losses, attempt.gradient_norm, scale, retries, culprit)
+                cause = self._find_cause(found, attempt)
+                return Outcome(attempt.losses, attempt.gradient_norm, scale, retries, cause)
 
     def stateful(self) -> dict[str, Any]:
-        """All that an update changes, by its name in a checkpoint."""
+        """Return every object that an update changes, by its key in a checkpoint."""
         parts = {
             "model": self.model,
             "optimizer": self.optimizer,
@@ -122,7 +125,7 @@ class Updater:
                 losses_of, self.freezer.trainable, batch, samples, step, scale
             )
         except Exception as error:
-            self._roll_back()  # so that what a failing run saves is whole
+            self._roll_back()  # A failing run is saved, so its state must be consistent.
             if not self._losses.fall_back_after(error):
                 raise
         return self._attempt(losses_of, batch, samples, step, scale)
@@ -145,14 +148,14 @@ class Updater:
         self.is_consistent = True
 
     def _roll_back(self) -> None:
-        """Weights change last, so only buffers and gradients need undoing."""
+        """Undo an attempt. Weights change only on a commit, so they need no restoring."""
         self.is_consistent = False
         self._buffers.restore()
         self._clear_gradients()
         self.is_consistent = True
 
-    def _culprit(self, found_here: list[NonFinite], failed: Attempt) -> str:
-        """A forward pass's fault comes first, since it spoils the gradients in every process."""
+    def _find_cause(self, found_here: list[NonFinite], failed: Attempt) -> str:
+        """Say where values became non-finite. A forward value wins, as it spoils gradients."""
         found = [each for own in self.processes.all_gather(found_here) for each in own]
         found.sort(key=lambda each: each.is_gradient)
         bad_losses = [name for name, value in failed.losses.items() if not math.isfinite(value)]

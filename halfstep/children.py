@@ -15,7 +15,7 @@ _IS_CHILD = "HALFSTEP_CHILD"
 def start_child(
     arguments: Sequence[str], environment: Mapping[str, str], output: IO[Any] | None = None
 ) -> "subprocess.Popen[bytes]":
-    """In a session of its own, so that Ctrl-C reaches it once, through the parent."""
+    """Start a child in its own session, so that Ctrl-C reaches it only through the parent."""
     return subprocess.Popen(
         [*COMMAND, *arguments],
         env={**os.environ, **environment, _IS_CHILD: "1"},
@@ -27,7 +27,7 @@ def start_child(
 
 
 def exit_with_parent() -> None:
-    """In a child: its standard input closes when the parent ends, however that happens."""
+    """Make a child exit when its parent does, even by a crash, which closes the child's stdin."""
 
     def wait_for_the_end() -> None:
         os.read(0, 1)
@@ -38,7 +38,7 @@ def exit_with_parent() -> None:
 
 
 def exit_status(child: "subprocess.Popen[bytes]") -> int:
-    """As a shell gives it."""
+    """Return a finished child's exit status as a shell would: 128 + N if signal N killed it."""
     if child.stdin:
         child.stdin.close()
     return child.returncode if child.returncode >= 0 else 128 - child.returncode

@@ -7,7 +7,7 @@ _MAX_LISTED = 100
 
 
 class _ReportedError(Exception):
-    is_shown = True  # False in a process whose main process shows the same error
+    is_shown = True  # False if the error is already printed, here or by the main process
 
 
 class InputError(_ReportedError):
@@ -15,17 +15,17 @@ class InputError(_ReportedError):
 
 
 class RunError(_ReportedError):
-    """Valid input could not be carried through. The message names the way out. Exit status 1."""
+    """A run failed although its input was valid. The message says what to do. Exit status 1."""
 
 
 def did_you_mean(word: str, options: Iterable[str]) -> str:
-    """A sentence that suggests the nearest option, with a leading space; empty if none is near."""
+    """Return " Did you mean X?" for the closest option, or "" if none is close."""
     nearest = get_close_matches(word.lower(), list(options), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def bulleted(items: Sequence[str]) -> str:
-    """Indented lines, cut where more would not be read."""
+    """Format items as indented lines, truncating a very long list."""
     lines = [f"  {item}" for item in items[:_MAX_LISTED]]
     if len(items) > _MAX_LISTED:
         lines.append(f"  and {len(items) - _MAX_LISTED:,} more")
@@ -33,7 +33,7 @@ def bulleted(items: Sequence[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error, to quote in one of ours."""
+    """Return the first line of a library's error, to quote in one of our messages."""
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

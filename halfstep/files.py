@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old content or the new, never half."""
+"""Writing files atomically, so that a crash leaves either the old content or the new."""
 
 import csv
 import io
@@ -12,7 +12,7 @@ PARTIAL_SUFFIX = ".partial"
 
 @contextmanager
 def atomic_write(target: Path, suffix: str = PARTIAL_SUFFIX) -> Iterator[Path]:
-    """Yield a path beside `target` to write; on success it is synced and takes `target`'s place."""
+    """Yield a temporary path to write. On success it is synced to disk and renamed to `target`."""
     partial = target.with_name(target.name + suffix)
     try:
         yield partial
@@ -45,7 +45,7 @@ def write_csv(target: Path, rows: Iterable[Iterable[str]]) -> None:
 
 
 def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Quote a cell that starts like a formula, which a spreadsheet would otherwise run."""
     with suppress(ValueError):
         float(cell)
         return cell

@@ -1,6 +1,6 @@
-"""The one rule by which the data and the engine both divide a batch."""
+"""The rule by which both the data loader and the engine split a batch."""
 
 
-def shard_start(samples: int, place: int, parts: int) -> int:
-    """Where part number `place` starts. The cuts nest: any multiple of `parts` includes these."""
-    return -(-samples * place // parts)
+def shard_start(samples: int, index: int, shards: int) -> int:
+    """Return a shard's first sample. Splitting into k times more shards keeps these boundaries."""
+    return (samples * index + shards - 1) // shards

@@ -1,4 +1,4 @@
-"""A run's `checkpoints/` folder: what it holds, and which file to trust."""
+"""A run's `checkpoints/` folder: writing, pruning and finding the newest intact file."""
 
 import logging
 import re
@@ -46,7 +46,7 @@ class CheckpointFolder:
         return [file for file in (self.last, *numbered, self.best) if file.is_file()]
 
     def write(self, checkpoint: Checkpoint, targets: Sequence[Path]) -> None:
-        """Whole copies rather than links, so that damage to one file spares the others."""
+        """Save to every target. They are copies, not links, so damage to one spares the others."""
         self.path.mkdir(exist_ok=True)
         first, *others = targets
         with atomic_write(first) as partial, partial.open("wb") as file:
@@ -57,7 +57,7 @@ class CheckpointFolder:
                 shutil.copyfile(first, partial)
 
     def prune(self, step: int, keep: int) -> None:
-        """Files past `step` are damaged ones that the run fell back from, and do not count."""
+        """Keep the newest `keep` files up to `step`. Any later file is damaged, and is ignored."""
         earlier = [each for each in self.steps() if each <= step]
         for each in earlier[: max(0, len(earlier) - keep)]:
             self.numbered(each).unlink(missing_ok=True)
@@ -67,7 +67,7 @@ class CheckpointFolder:
             file.unlink()
 
     def read_newest(self) -> tuple[Path, Checkpoint] | None:
-        """The newest checkpoint that is whole, naming damaged ones. None if there are no files."""
+        """Read the newest intact checkpoint, warning of damaged ones. None if there is no file."""
         newest: tuple[Path, Checkpoint] | None = None
         damage = []
         for file in self.files():
@@ -79,7 +79,7 @@ class CheckpointFolder:
                 damage.append(str(error))
         if damage and not newest:
             raise InputError(
-                f"No checkpoint of this run is whole:\n{bulleted(damage)}\n"
+                f"Every checkpoint of this run is damaged:\n{bulleted(damage)}\n"
                 "Restore one from a backup, or start again with a new run_dir."
             )
         if damage and newest:
@@ -87,7 +87,7 @@ class CheckpointFolder:
         return newest
 
     def _stated_step(self, file: Path) -> int:
-        """Without reading the whole file."""
+        """Find a checkpoint's step without reading or verifying its tensors."""
         if file not in (self.last, self.best):
             return int(file.stem.removeprefix("step-"))
         with suppress(InputError):

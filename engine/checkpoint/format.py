@@ -1,4 +1,4 @@
-"""The checkpoint format, and reading it without trusting it."""
+"""The checkpoint format, and reading a checkpoint without running any code from it."""
 
 import pickle
 import re
@@ -14,7 +14,7 @@ FORMAT = 1
 
 Checkpoint = dict[str, Any]
 
-_PARTS = {
+_REQUIRED_KEYS = {
     "step": int,
     "config": dict,
     "data": dict,
@@ -26,11 +26,11 @@ _PARTS = {
 
 
 class DamagedFileError(InputError):
-    """The file is not what was written, so another checkpoint may stand in for it."""
+    """The file is corrupt. The caller may fall back to another checkpoint."""
 
 
 def read_torch_file(path: Path, *, verify: bool = True) -> Any:
-    """Tensors and plain values only: nothing that the file names is run."""
+    """Load tensors and plain values only. With `verify`, check the archive's checksums first."""
     try:
         is_archive = zipfile.is_zipfile(path)
         if is_archive and verify:
@@ -38,12 +38,12 @@ def read_torch_file(path: Path, *, verify: bool = True) -> Any:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
     except PermissionError as error:
         raise InputError(f"{path}: cannot be read ({first_line(error)}).") from None
-    except Exception as error:  # Damage surfaces as almost any type.
+    except Exception as error:  # A corrupt file can raise almost any type of exception.
         named = re.search(r"GLOBAL (\S+)", str(error))
         if isinstance(error, pickle.UnpicklingError) and named:
             raise InputError(
                 f"{path}: holds a Python object ({named[1]}), and opening that could run code. "
-                "Where you trust the file, save its state_dict() alone, and use that."
+                "If you trust the file, save only its state_dict(), and use that."
             ) from None
         raise DamagedFileError(f"{path} is damaged, or is not a PyTorch file.") from None
 
@@ -67,16 +67,16 @@ def check_format(content: Any, path: Path) -> Checkpoint:
             f"{path}: has checkpoint format {content['format']}, and this halfstep reads up to "
             f"{FORMAT}. Upgrade halfstep to the newer version that wrote it."
         )
-    for name, kind in _PARTS.items():
+    for name, kind in _REQUIRED_KEYS.items():
         if not isinstance(content.get(name), kind):
             raise DamagedFileError(f"{path} is damaged: it has no '{name}'.")
     return dict(content)
 
 
 def _verify(path: Path) -> None:
-    """torch.load checks no CRC, and would accept a flipped bit."""
+    """Check the archive's CRCs, since torch.load does not and would accept a flipped bit."""
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
-        # A file saved with torch's CRCs switched off has only zeros to compare with.
+        # A file saved with torch's CRCs switched off stores zeros, and cannot be checked.
         if any(member.CRC for member in members) and archive.testzip() is not None:
             raise zipfile.BadZipFile

@@ -1,4 +1,4 @@
-"""Making output folders, and reading a run's summary. Imports no torch."""
+"""Creating output folders and reading a run's summary, without importing torch."""
 
 import json
 from contextlib import suppress
@@ -14,7 +14,7 @@ _OUTPUTS = Path("outputs")
 
 
 def make_output_folder(chosen: str | None, name: str) -> Path:
-    """The folder that the user chose, or else a new one that no other process has picked."""
+    """Create the folder that the user chose, or else a new, uniquely named one in outputs/."""
     try:
         if chosen:
             folder = Path(chosen).expanduser()
@@ -35,7 +35,7 @@ def make_output_folder(chosen: str | None, name: str) -> Path:
 
 
 def make_report_folder(chosen: str | None, name: str) -> Path:
-    """For a command whose `summary.json` must not replace a run's."""
+    """Like `make_output_folder`, but refuse a run's folder, to protect its `summary.json`."""
     if chosen and (Path(chosen).expanduser() / "config.yaml").exists():
         raise InputError(
             f"run_dir={chosen}: holds a run, whose summary.json would be lost. Choose another."
@@ -44,7 +44,7 @@ def make_report_folder(chosen: str | None, name: str) -> Path:
 
 
 def read_summary(run: Path) -> dict[str, Any]:
-    """Empty where it is missing or unreadable."""
+    """Read a run's `summary.json`. Returns an empty dict if it is missing or unreadable."""
     with suppress(OSError, ValueError, TypeError):
         return dict(json.loads((run / SUMMARY).read_bytes()))
     return {}

@@ -1,4 +1,4 @@
-"""A run's folder: claiming it, and the files that describe the run."""
+"""A run's folder: its lock, its log and the files that describe the run."""
 
 import json
 import logging
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _LOG = "train.log"
 _RUN_FILES = (SUMMARY, "config.yaml", "metrics.jsonl", "checkpoints", "tensorboard")
-_LOCK_WAIT_SECONDS = 2  # for the loader workers of a run that was just killed
+_LOCK_WAIT_SECONDS = 2  # gives a killed run's loader workers time to exit and release the lock
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system releases the lock however the process ends, so it never goes stale."""
+        """Lock the folder. The system releases the lock when the process ends, even by a crash."""
         lock = FileLock(self.path / ".lock", timeout=_LOCK_WAIT_SECONDS)
         try:
             lock.acquire()
@@ -82,7 +82,7 @@ class RunFolder:
 
 
 class _LogFile(logging.FileHandler):
-    """A full disk costs the log file its lines, which the console still shows."""
+    """A log file that ignores write errors, such as a full disk. The console still gets lines."""
 
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created)

@@ -1,4 +1,4 @@
-"""When to save, and saving in the background from a consistent copy."""
+"""Deciding when to save a checkpoint, and writing it in the background from a copy."""
 
 import logging
 import time
@@ -47,7 +47,7 @@ class CheckpointSaver:
             folder.remove_partial_files()
 
     def save_if_due(self) -> None:
-        """Holds training up only to copy the state, and for a save that is still being written."""
+        """Start a save if one is due. It blocks only to copy the state and for the last save."""
         policy, step = self._policy, self._progress.step
         if not policy.enabled or step == 0 or self._position() == self._last_position:
             return
@@ -65,7 +65,7 @@ class CheckpointSaver:
             )
 
     def save_if_possible(self) -> str | None:
-        """Save and wait. Returns why that failed, if it did."""
+        """Save now and wait for the write. Returns the cause if it failed, and otherwise None."""
         if not self._policy.enabled or self._progress.step == 0:
             return None
         self._start_saving(numbered=True)
@@ -76,15 +76,16 @@ class CheckpointSaver:
         return writing.result() if writing else None
 
     def _position(self) -> tuple[int, int | None]:
+        """Identify the state to save, which changes with each update and each evaluation."""
         return self._progress.step, self._progress.evaluated_step
 
     def _is_best(self) -> bool:
         return self._policy.keep_best and self._progress.best_step == self._progress.step
 
     def _start_saving(self, *, numbered: bool) -> None:
-        self.wait()  # The copies are reused.
+        self.wait()  # The previous save must finish first, since its CPU copies are reused.
         folder, step = self._folder, self._progress.step
-        # best.pt comes first, so that no file on disk speaks of a best one that a crash prevented.
+        # best.pt is written first, so that after a crash last.pt never names a missing best step.
         targets = [folder.best, folder.last] if self._is_best() else [folder.last]
         if numbered and self._policy.keep:
             targets.append(folder.numbered(step))
@@ -98,7 +99,7 @@ class CheckpointSaver:
         self._writing = self._writer.submit(self._write, checkpoint, targets)
 
     def _copy(self, value: Any, path: tuple[str, ...]) -> Any:
-        """Into memory kept from the last save, which is several times faster than fresh memory."""
+        """Copy tensors to the CPU, reusing the last save's memory, which is much faster."""
         if isinstance(value, dict):
             return {key: self._copy(each, (*path, key)) for key, each in value.items()}
         if not isinstance(value, Tensor):
@@ -113,7 +114,7 @@ class CheckpointSaver:
             self._folder.write(checkpoint, targets)
             self._folder.prune(step, self._policy.keep)
         except (OSError, RuntimeError) as error:
-            # torch.save answers a failed write with a RuntimeError that hides the cause.
+            # When a write fails, torch.save raises a RuntimeError that hides the real OSError.
             hidden = error.__context__
             cause = first_line(hidden if isinstance(hidden, OSError) else error)
             log.warning(f"Step {step:,} could not be saved ({cause}). Older checkpoints are kept.")

@@ -1,4 +1,4 @@
-"""Filling a model from initial weights that may be named, or shaped, a little differently."""
+"""Loading initial weights whose names or class heads may differ from the model's."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
@@ -19,10 +19,10 @@ _MAX_NAMED = 6
 
 @dataclass
 class Transfer:
-    """Names of tensors: the model's, apart from the file's in `skipped`."""
+    """What happened to each tensor. `skipped` holds the file's names, and the rest the model's."""
 
     loaded: list[str] = field(default_factory=list)
-    rebuilt: list[str] = field(default_factory=list)  # class heads that kept some rows
+    rebuilt: list[str] = field(default_factory=list)  # class heads, with matching rows copied
     fresh: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     kept_classes: list[str] = field(default_factory=list)
@@ -45,7 +45,7 @@ class Transfer:
 def load_initial_weights(
     model: Model, weights: Weights, classes: Sequence[str], part: str | None = None
 ) -> Transfer:
-    """Copy what fits into the model, or into one part of it."""
+    """Copy every tensor that fits into the model, or into its `part` if one is given."""
     own = _loadable(model.state_dict())
     offered = {model.current_name(name): each for name, each in _loadable(weights.tensors).items()}
     wanted = select(model, part, "weights_part") & own.keys() if part else own.keys()
@@ -69,7 +69,7 @@ def load_initial_weights(
     used = {sources[name] for name in (*transfer.loaded, *transfer.rebuilt)}
     transfer.skipped = [name for name in offered if name not in used]
 
-    # Unrelated networks share a few names and shapes by chance.
+    # Unrelated networks share a few names and shapes by chance, so at least half must match.
     if not used or 2 * len(used) < min(len(offered), len(wanted)):
         raise InputError(
             f"weights: {weights.origin} does not fit this model: {len(used)} of its {len(offered)} "
@@ -86,7 +86,10 @@ def load_initial_weights(
 
 
 def _source_classes(weights: Weights, classes: Sequence[str]) -> Sequence[str]:
-    """The file's classes. Where it names none, and has as many as we do, they are taken as ours."""
+    """Return the file's classes, spelled as in `classes`, with a placeholder for each unknown.
+
+    If the file's classes have no names and are as many as `classes`, they are assumed equal.
+    """
     if weights.classes is None or (not weights.is_named and len(weights.classes) == len(classes)):
         return classes
     matches = match_names(weights.classes, classes) if weights.is_named else {}
@@ -96,14 +99,14 @@ def _source_classes(weights: Weights, classes: Sequence[str]) -> Sequence[str]:
 
 
 def _loadable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Without batch norm's counters, which older files lack and nothing here reads."""
+    """Drop batch norm's step counters, which older files lack and nothing here reads."""
     return {
         name: each for name, each in tensors.items() if not name.endswith("num_batches_tracked")
     }
 
 
 def _match_names(own: Mapping[str, Tensor], offered: Mapping[str, Tensor]) -> dict[str, str]:
-    """Own name → offered name, under the pair of prefixes that makes the most tensors fit."""
+    """Map the model's names to the file's, swapping the prefix that makes the most tensors fit."""
     by_ending = defaultdict(list)
     for name in offered:
         for prefix, ending in _prefixes_and_endings(name):
@@ -119,7 +122,7 @@ def _match_names(own: Mapping[str, Tensor], offered: Mapping[str, Tensor]) -> di
 
 
 def _prefixes_and_endings(name: str) -> Iterator[tuple[str, str]]:
-    """Each way to cut a name before its first number, leaving a module's name in the ending."""
+    """Yield each (prefix, ending) split of a name. A prefix never includes a layer number."""
     pieces = [piece for piece in name.split(".") if piece not in _WRAPPERS]
     for cut in range(max(1, len(pieces) - 1)):
         yield ".".join(pieces[:cut]), ".".join(pieces[cut:])

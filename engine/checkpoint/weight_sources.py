@@ -1,4 +1,4 @@
-"""Reading whatever `weights=` names."""
+"""Reading the run folder, file or Hugging Face repository that `weights=` names."""
 
 import json
 import logging
@@ -23,10 +23,10 @@ from halfstep.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
 
-METADATA_KEY = "halfstep"  # In a safetensors export: its run's config and data, as JSON.
+METADATA_KEY = "halfstep"  # Under it, a safetensors export holds its run's config and data as JSON.
 _HUB_PREFIX = "hf:"
 _HUB_FILES = ("model.safetensors", "pytorch_model.bin")
-# Where other tools' checkpoints keep their weights; averaged ones first.
+# The keys under which other tools' checkpoints keep their weights, with EMA weights first.
 _STATE_DICT_KEYS = (
     *("ema", "model_ema", "state_dict_ema", "ema_state_dict"),
     *("model", "state_dict", "model_state_dict", "model_state", "net", "weights"),
@@ -36,10 +36,10 @@ _STATE_DICT_KEYS = (
 class Weights(NamedTuple):
     origin: str
     tensors: dict[str, Tensor]
-    classes: list[str] | None = None  # of its heads, where the file tells
+    classes: list[str] | None = None  # the classes that its heads predict, if the file says
     settings: Mapping[str, Any] = MappingProxyType({})  # the `model` keys that it was trained with
-    checkpoint: Checkpoint | None = None  # where halfstep wrote the file
-    is_named: bool = True  # False where `classes` are only numbers
+    checkpoint: Checkpoint | None = None  # set only if halfstep wrote the file
+    is_named: bool = True  # False if `classes` holds only numbers, not real names
 
 
 def read_weights(source: str) -> Weights:
@@ -100,7 +100,7 @@ def _read_file(path: Path) -> Weights:
     try:
         with path.open("rb") as file:
             start = file.read(64)
-        if start[8:9] == b"{":  # A safetensors file starts with its JSON header's length.
+        if start[8:9] == b"{":  # In safetensors, a JSON header follows an 8-byte length.
             return _read_safetensors(path)
     except (OSError, SafetensorError, ValueError) as error:
         raise InputError(f"{path}: cannot be read ({first_line(error)}). Get it again.") from None

@@ -1,7 +1,8 @@
-"""Half precision at fp32's speed on CPUs that have no half-precision kernels.
+"""Emulated half precision, at fp32's speed, for CPUs without half-precision kernels.
 
-A tensor core rounds its inputs to half, accumulates in fp32 and rounds the result. Doing just that
-around fp32 kernels gives the same numerics, overflow and underflow included, in both directions.
+A tensor core rounds its inputs to half, accumulates in fp32 and rounds the result. Rounding before
+and after an fp32 kernel gives the same numerics, including overflow and underflow, in both the
+forward and the backward pass.
 """
 
 from collections.abc import Callable
@@ -24,7 +25,7 @@ _PRODUCTS = frozenset(
 
 
 def has_fast_kernels(dtype: torch.dtype) -> bool:
-    """Whether this CPU multiplies `dtype` in hardware. Merely converting it is slower than fp32."""
+    """Whether this CPU multiplies `dtype` in hardware. Without that it is slower than fp32."""
     if not torch.backends.mkldnn.is_available():
         return False
     if dtype == torch.bfloat16:
@@ -33,7 +34,7 @@ def has_fast_kernels(dtype: torch.dtype) -> bool:
 
 
 class RoundedProducts(TorchFunctionMode):
-    """Inside CPU autocast, runs the products that it would run in half on fp32 kernels."""
+    """Under CPU autocast, runs convolutions and matmuls on fp32 kernels, rounded to half."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The processes of a data-parallel run. Alone, every operation here costs nothing.
+"""The processes of a data-parallel run. With a single process, every operation is free.
 
 The hosts talk over gloo, which raises as soon as a peer leaves. The GPUs talk over NCCL, which
 would wait for that peer where no signal handler can run. So no process enters an NCCL collective
@@ -48,6 +48,8 @@ class _Links:
 
 @dataclass(frozen=True)
 class Processes:
+    """This process's rank, and the collective operations that every process must call in step."""
+
     rank: int = 0
     world_size: int = 1
     _links: _Links = field(default_factory=_Links, compare=False, repr=False)
@@ -61,14 +63,14 @@ class Processes:
         backend = _DEVICE_BACKENDS.get(device.type)
         is_needed = self.world_size > 1 and self._links.device_group is None
         if is_needed and backend and dist.is_backend_available(backend):
-            with self._contact():
+            with self._communicating():
                 group: Any = dist.new_group(backend=backend, timeout=_DEVICE_TIMEOUT)
             self._links.device_group = group
             # NCCL picks its algorithm by the message's size, and sets each up at its first use.
             self.all_reduce_sum([torch.zeros(size, device=device) for size in (_BUCKET_VALUES, 1)])
 
     def all_reduce_sum(self, tensors: Sequence[Tensor]) -> None:
-        """Sum fp32 tensors over the processes, in place, a bucket at a time."""
+        """Sum fp32 tensors over all processes, in number, in flattened buckets."""
         if self.world_size == 1:
             return
         group, buckets = self._links.device_group, list(_buckets(tensors))
@@ -79,10 +81,8 @@ class Processes:
                 "Out of memory while exchanging gradients. Raise accumulation.steps."
             ) from None
         if group is not None:
-            self.all_reduce_max(
-                0
-            )  # the confirmation; nothing that can fail in one process may follow it
-        with self._contact():
+            self.all_reduce_max(0)  # A gloo barrier. Nothing after it may fail in just one rank.
+        with self._communicating():
             works = [dist.all_reduce(flat, group=group, async_op=True) for flat in flats]
             for bucket, flat, work in zip(buckets, flats, works, strict=True):
                 work.wait()
@@ -91,52 +91,54 @@ class Processes:
                     tensor.copy_(piece.view(tensor.shape))
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
-        with self._contact():
-            for tensor in tensors if self.world_size > 1 else ():
+        """Overwrite the tensors with the main process's values."""
+        if self.world_size == 1:
+            return
+        with self._communicating():
+            for tensor in tensors:
                 dist.broadcast(received := tensor.cpu().contiguous(), 0)
                 tensor.copy_(received)
 
     def all_reduce_max(self, number: int) -> int:
-        """Over the hosts' own connection, so that it does not wait for a GPU."""
+        """Return the maximum over all processes. It runs on gloo, so it never waits for a GPU."""
         if self.world_size == 1:
             return number
         tensor = torch.tensor(number)
-        with self._contact():
+        with self._communicating():
             dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return int(tensor)
 
     def all_gather(self, value: T) -> list[T]:
-        """Every process's value, by rank."""
+        """Return every process's value, by rank."""
         values = [value] * self.world_size
         if self.world_size > 1:
-            with self._contact():
+            with self._communicating():
                 dist.all_gather_object(values, value)
         return values
 
     def gather_to_main(self, value: T) -> list[T]:
-        """Every process's value, by rank, in the main process; an empty list in the others."""
+        """Return every process's value by rank in the main process, and [] in the others."""
         values = [value] * self.world_size if self.is_main else []
         if self.world_size > 1:
-            with self._contact():
+            with self._communicating():
                 dist.gather_object(value, values if self.is_main else None)
         return values
 
     def run_on_main(self, action: Callable[[], T]) -> T:
-        """Only the main process acts; all get its result, or its InputError."""
-        outcome = [_outcome(action) if self.is_main else InputError()]  # which is replaced
+        """Run `action` in the main process. Every process gets its result or its InputError."""
+        outcome = [_outcome(action) if self.is_main else InputError()]  # a placeholder
         if self.world_size > 1:
-            with self._contact():
+            with self._communicating():
                 dist.broadcast_object_list(outcome)
-        return self._unless_failed(outcome[0], outcome)
+        return self._result_or_raise(outcome[0], outcome)
 
     def run_on_all(self, action: Callable[[], T]) -> T:
-        """All act. An InputError in any is raised in all, so that none is left waiting."""
+        """Run `action` everywhere. An InputError in one process is raised in all, so none hangs."""
         outcome = _outcome(action)
-        return self._unless_failed(
-            outcome, self.all_gather(outcome if isinstance(outcome, InputError) else None)
-        )
+        errors = self.all_gather(outcome if isinstance(outcome, InputError) else None)
+        return self._result_or_raise(outcome, errors)
 
-    def _unless_failed(self, result: T | InputError, outcomes: Sequence[object]) -> T:
+    def _result_or_raise(self, result: T | InputError, outcomes: Sequence[object]) -> T:
         for outcome in outcomes:
             if isinstance(outcome, InputError):
                 outcome.is_shown = self.is_main
@@ -145,11 +147,12 @@ class Processes:
         return result
 
     @contextmanager
-    def _contact(self) -> Iterator[None]:
+    def _communicating(self) -> Iterator[None]:
+        """Turn a failed collective into a ProcessLostError that says what to do."""
         try:
             yield
         except RuntimeError as error:
-            cause = re.sub(r"\[\S+:\d+\] ", "", first_line(error))  # less gloo's source lines
+            cause = re.sub(r"\[\S+:\d+\] ", "", first_line(error))  # Strip gloo's source locations.
             raise ProcessLostError(
                 self._reported_failure()
                 or f"Another process of this run has died, or cannot be reached ({cause[:160]}). "
@@ -157,7 +160,7 @@ class Processes:
             ) from None
 
     def _reported_failure(self) -> str | None:
-        """Only the main process asks, since it keeps the run's record and may host the store."""
+        """Read the error that another process left in the store. Only the main process does so."""
         store = self._links.store
         with suppress(RuntimeError):
             if self.is_main and store is not None and store.check([_FAILURE_KEY]):
@@ -165,7 +168,7 @@ class Processes:
         return None
 
     def _report_failure(self, error: Exception) -> None:
-        """Print the error before the teardown, which may block, and leave it for the main one."""
+        """Print the error before the teardown, which may block, and store it for rank 0."""
         if isinstance(error, InputError | RunError):
             message = str(error)
             if error.is_shown and (self.is_main or not isinstance(error, SharedError)):
@@ -190,22 +193,23 @@ def is_launched() -> bool:
 
 @contextmanager
 def process_group() -> Iterator[Processes]:
+    """Join the other processes of a launched run, and leave the group on exit."""
     if not is_launched():
         yield SINGLE_PROCESS
         return
     has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
-    with SINGLE_PROCESS._contact():
-        store, rank, count = next(rendezvous("env://"))
-        store = fresh_store(store, rank, count)
+    with SINGLE_PROCESS._communicating():
+        store, rank, world_size = next(rendezvous("env://"))
+        store = fresh_store(store, rank, world_size)
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if has_nccl else "gloo",
             store=store,
             rank=rank,
-            world_size=count,
+            world_size=world_size,
             timeout=_HOST_TIMEOUT,
         )
     links = _Links(store)
-    processes = Processes(rank, count, links)
+    processes = Processes(rank, world_size, links)
     if not processes.is_main:
         logging.getLogger("halfstep").setLevel(logging.ERROR)
     try:
@@ -231,9 +235,9 @@ def _outcome(action: Callable[[], T]) -> T | InputError:
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     bucket: list[Tensor] = []
     values = 0
-    for place, tensor in enumerate(tensors, start=1):
+    for number, tensor in enumerate(tensors, start=1):
         bucket.append(tensor)
         values += tensor.numel()
-        if values >= _BUCKET_VALUES or place == len(tensors):
+        if values >= _BUCKET_VALUES or number == len(tensors):
             yield bucket
             bucket, values = [], 0

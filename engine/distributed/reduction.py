@@ -1,4 +1,4 @@
-"""Adding up what a pass has seen, over its micro-batches and then over the processes."""
+"""Summing a pass's results over its micro-batches, and then over all processes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from halfstep.shards import shard_start
 
 @dataclass
 class PassTotals:
-    """One process's pass, still on the device."""
+    """One process's running totals over its micro-batches. They stay on the device."""
 
     sums: dict[str, Tensor] = field(default_factory=dict)
     count: Tensor | int = 0
@@ -23,7 +23,7 @@ class PassTotals:
     ran_out_of_memory: bool = False
 
     def add(self, losses: Losses) -> Tensor:
-        """Returns the sum to back-propagate."""
+        """Add a micro-batch's losses to the totals, and return their sum to back-propagate."""
         for name, term in losses.sums.items():
             value = term.detach().float()
             self.sums[name] = self.sums[name] + value if name in self.sums else value.clone()
@@ -34,7 +34,7 @@ class PassTotals:
 
 
 class Reducer:
-    """A process with no samples, or no memory, still takes part in every exchange, with zeros."""
+    """Reduces a pass over all processes. One with no samples or no memory contributes zeros."""
 
     def __init__(self, processes: Processes, buffers: BufferSnapshot, device: torch.device) -> None:
         self._processes, self._buffers, self._device = processes, buffers, device
@@ -43,22 +43,22 @@ class Reducer:
         self.names: list[str] = []
         self._carry_shape: tuple[int, ...] | None = None
 
-    def agree_on_layout(self, tally: PassTotals) -> bool:
-        """Learn the losses' names from any process that has seen them. False if none has yet."""
+    def agree_on_layout(self, own: PassTotals) -> bool:
+        """Agree on the loss names and the carry's shape. False if no process has run a pass yet."""
         if not self.names:
-            own = (list(tally.sums), tuple(tally.carried[0].shape[1:]) if tally.carried else None)
+            layout = (list(own.sums), tuple(own.carried[0].shape[1:]) if own.carried else None)
             self.names, self._carry_shape = max(
-                self._processes.all_gather(own), key=lambda each: len(each[0])
+                self._processes.all_gather(layout), key=lambda each: len(each[0])
             )
         return bool(self.names)
 
-    def totals(self, tally: PassTotals, *more: Tensor | float) -> Tensor:
-        """The loss sums, their count, whether memory ran out, and `more`."""
-        sums = (tally.sums.get(name, 0) for name in self.names)
-        return self.stack(*sums, tally.count, tally.ran_out_of_memory, *more)
+    def totals(self, own: PassTotals, *more: Tensor | float) -> Tensor:
+        """Stack the loss sums, their count, an out-of-memory flag and `more` into one tensor."""
+        sums = (own.sums.get(name, 0) for name in self.names)
+        return self.stack(*sums, own.count, own.ran_out_of_memory, *more)
 
     def stack(self, *values: Tensor | float) -> Tensor:
-        """Numbers are filled in on the device, since copying them there would sync."""
+        """Stack scalars. Python numbers are created on the device, since a copy would sync."""
         return torch.stack([self._on_device(value) for value in values])
 
     def _on_device(self, value: Tensor | float) -> Tensor:
@@ -74,21 +74,19 @@ class Reducer:
                 weight.grad = torch.zeros_like(weight)
         self._processes.all_reduce_sum([*(w.grad for w in weights if w.grad is not None), *more])
 
-    def share(
-        self, weights: Sequence[Tensor], totals: Tensor, tally: PassTotals, samples: int
+    def all_reduce(
+        self, weights: Sequence[Tensor], totals: Tensor, own: PassTotals, samples: int
     ) -> list[Tensor]:
-        """One reduction for the gradients, `totals` and the buffers. Returns what all carried."""
+        """Reduce gradients, `totals` and buffers at once, and return the whole batch's carry."""
         rank, count = self._processes.rank, self._processes.world_size
         if count == 1:
-            return tally.carried
+            return own.carried
         carried = []
         if self._carry_shape is not None:
             carried = [torch.zeros(samples, *self._carry_shape, device=self._device)]
-            if tally.carried and not tally.ran_out_of_memory:
-                rows = slice(
-                    shard_start(samples, rank, count), shard_start(samples, rank + 1, count)
-                )
-                carried[0][rows] = torch.cat(tally.carried)
+            if own.carried and not own.ran_out_of_memory:
+                start, end = (shard_start(samples, rank + each, count) for each in (0, 1))
+                carried[0][start:end] = torch.cat(own.carried)
         # Changes rather than values are averaged, so that an unchanged buffer stays exact.
         changes = self._buffers.changes(with_counters=rank == 0)
         self.all_reduce_gradients(weights, totals, *carried, *changes)

@@ -1,4 +1,4 @@
-"""What the user sees while a run trains, and what its logs keep."""
+"""Reporting a run's progress on the console and in its metrics log."""
 
 import logging
 import math
@@ -30,7 +30,7 @@ METRIC_TITLES = {"ap": "AP", "ap50": "AP50", "top1": "top-1", "top5": "top-5", "
 
 
 class Reporter:
-    """A progress bar on a terminal, and plain lines elsewhere."""
+    """Shows a progress bar on a terminal, and plain lines anywhere else."""
 
     def __init__(
         self, plan: Plan, progress: Progress, metrics_log: MetricsLog | None, updater: Updater
@@ -40,7 +40,7 @@ class Reporter:
         self._metrics_log = metrics_log
         self._updater = updater
         self._has_bar = console.is_interactive and updater.processes.is_main
-        self._before_steady: tuple[float, float] | None = None  # seconds waited, and trained
+        self._after_first_batch: tuple[float, float] | None = None  # seconds (waiting, training)
         self._has_warned = False
         self._first_step = progress.step
         self._images, self._training_seconds = 0, 0.0
@@ -52,7 +52,7 @@ class Reporter:
             bars.BarColumn(bar_width=20),
             bars.TextColumn("{task.description}", markup=False),
             console=console,
-            auto_refresh=False,  # Its thread could hold a lock while loader workers fork.
+            auto_refresh=False,  # Its refresh thread could hold a lock while workers fork.
             transient=True,
         )
         self._task = self._bar.add_task("starting", total=plan.total_steps, completed=progress.step)
@@ -68,10 +68,11 @@ class Reporter:
 
     @property
     def images_per_second(self) -> float:
-        """Since this process started training, waiting for data included and evaluation not."""
+        """The throughput since this process started, counting data loading but not evaluation."""
         return self._images / max(self._training_seconds, 1e-9)
 
     def updated(self, batch: Batch, outcome: Outcome, lr: float) -> None:
+        """Report the update that `Progress` has just counted."""
         now, step = time.monotonic(), self._progress.step
         self._images += self._plan.samples_at(step - 1)
         self._training_seconds += now - self._last_event
@@ -94,7 +95,7 @@ class Reporter:
             self._bar.update(self._task, completed=step, description=status, refresh=True)
 
     def evaluated(self, evaluation: Evaluation) -> None:
-        """Call before the progress counts this evaluation, since it is compared with the last."""
+        """Report an evaluation. Call it before `Progress` records it, to compare with the last."""
         step = self._progress.step
         row = {f"val/{metric}": value for metric, value in evaluation.metrics.items()}
         for name, scores in evaluation.per_class.items():
@@ -135,15 +136,15 @@ class Reporter:
         try:
             by_rank = self._updater.processes.all_gather(counts)
             row |= {name: sum(each.get(name, 0) for each in by_rank) for name in counts}
-        finally:  # A run that loses a process here still saves this step, so it needs its row.
+        finally:  # This step is saved even if another process dies here, so it needs its row.
             if self._metrics_log:
                 self._metrics_log.write(self._progress.step, row)
 
     def _warn_if_starved(self) -> None:
-        """The first batch does not count, since it waits for the workers to start."""
+        """Warn once if data loading is the bottleneck, ignoring the workers' start-up time."""
         now = self._updater.timings.seconds[WAITING], self._training_seconds
-        self._before_steady = self._before_steady or now
-        waited, trained = now[0] - self._before_steady[0], now[1] - self._before_steady[1]
+        self._after_first_batch = self._after_first_batch or now
+        waited, trained = now[0] - self._after_first_batch[0], now[1] - self._after_first_batch[1]
         is_starved = trained > _SECONDS_TO_JUDGE and waited > _MAX_WAITING * trained
         if is_starved and not self._has_warned:
             self._has_warned = True
@@ -167,7 +168,7 @@ class Reporter:
         return f"{self._position()}  loss {loss:.3f}  {speed}  {left} left"
 
     def _stuck_classes(self, evaluation: Evaluation) -> list[str]:
-        """At zero twice running while others learn, or at zero when the run ends."""
+        """List classes that scored zero twice in a row while others learn, or at the run's end."""
         now, before = (
             {name: max(scores.values()) for name, scores in per_class.items()}
             for per_class in (evaluation.per_class, self._progress.per_class)
@@ -193,7 +194,7 @@ def format_metrics(metrics: dict[str, float]) -> str:
 
 
 def _class_table(per_class: dict[str, dict[str, float]]) -> Iterator[str]:
-    """As many classes to a line as fit."""
+    """Yield lines of per-class scores, with as many classes per line as fit."""
     width = max(map(cell_len, per_class), default=0)
     cells = [
         f"    {name}{' ' * (width - cell_len(name))}  {format_metrics(scores)}"

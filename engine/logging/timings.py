@@ -1,4 +1,4 @@
-"""Where a run's time goes."""
+"""Measuring the time that each phase of training takes."""
 
 import time
 from collections import defaultdict
@@ -14,7 +14,7 @@ WAITING = "waiting for data"
 
 class Timings:
     def __init__(self, exact_on: torch.device | None = None) -> None:
-        """Work on a GPU is only queued. `exact_on` waits for it, which slows the run."""
+        """GPU work is asynchronous, so `exact_on` syncs a device after each phase, at a cost."""
         self.seconds: dict[str, float] = defaultdict(float)
         self._exact_on = exact_on
         self._started = time.perf_counter()

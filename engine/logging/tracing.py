@@ -11,16 +11,16 @@ import torch
 
 from halfstep.engine.contract import Batch
 
-_SKIPPED_STEPS, _TRACED_STEPS = 3, 3  # The first ones allocate, tune and compile.
+_SKIPPED_STEPS, _TRACED_STEPS = 3, 3  # The first steps allocate, autotune and compile.
 
 
 def traced(
     batches_for: Callable[[range], Generator[Batch, None, None]], file: Path, steps: range
 ) -> Generator[Batch, None, None]:
-    """The same batches. What is done with a few of them is written to `file`."""
+    """Yield the batches unchanged, and write a trace of the updates on a few of them to `file`."""
     with closing(batches_for(steps)) as batches:
         yield from islice(batches, min(_SKIPPED_STEPS, max(0, len(steps) - _TRACED_STEPS)))
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it writes across the progress bar
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Its logs would break the progress bar.
         profiler = torch.profiler.profile()
         try:
             with warnings.catch_warnings(action="ignore"), profiler:
