@@ -15,11 +15,11 @@ from halfstep.models.detector import Detections, Detector
 
 _MIN_SCORE = 0.001
 _ALL_AREAS = [0, 1e10]
-_IGNORED_AREA = -1  # Truth outside the area range is neither missed nor found, as VOC's difficult.
+_IGNORED_AREA = -1  # COCO neither rewards nor penalises such a box, like VOC's "difficult".
 
 
 class DetectionOutputs(NamedTuple):
-    detections: dict[int, Detections]  # by the image's index
+    detections: dict[int, Detections]  # keyed by the image's index in its split
     loss_sum: float
     loss_count: float
 
@@ -47,24 +47,24 @@ class DetectionEvaluator:
 def average_precision(
     split: Split, classes: Sequence[str], found: Mapping[int, Detections], max_detections: int
 ) -> Evaluation:
-    """AP over IoU 0.5 to 0.95, and at 0.5. A class with no truth has no score, and no say."""
-    truths, guesses = [], []
+    """Compute AP over IoU 0.5 to 0.95, and AP50. Classes with no ground truth are left out."""
+    ground_truth, predictions = [], []
     for image in range(len(split)):
         for box, label, kind in zip(*(each.tolist() for each in split.objects(image)), strict=True):
-            truth = _annotation(image, box, label) | {"iscrowd": int(kind == CROWD)}
+            target = _annotation(image, box, label) | {"iscrowd": int(kind == CROWD)}
             if kind == DIFFICULT:
-                # VOC ignores every detection of it, where COCO's scorer would ignore only one.
+                # VOC ignores every detection of a difficult box, but COCO one, so repeat the box.
                 overlaps = iou(found[image].boxes, torch.tensor(box))
                 hits = (found[image].labels == label) & (overlaps >= 0.5)
-                truths += [truth | {"area": _IGNORED_AREA}] * int(hits.sum())
+                ground_truth += [target | {"area": _IGNORED_AREA}] * int(hits.sum())
             else:
-                truths.append(truth)
+                ground_truth.append(target)
         for box, score, label in zip(*(column.tolist() for column in found[image]), strict=True):
-            guesses.append(_annotation(image, box, label) | {"score": score})
+            predictions.append(_annotation(image, box, label) | {"score": score})
 
     scorer = COCOeval_faster(
-        _as_coco(truths, len(split), len(classes)),
-        _as_coco(guesses, len(split), len(classes)),
+        _as_coco(ground_truth, len(split), len(classes)),
+        _as_coco(predictions, len(split), len(classes)),
         "bbox",
         print_function=lambda *_: None,
     )
@@ -98,7 +98,7 @@ def _annotation(image: int, box: list[float], label: int) -> dict[str, Any]:
 
 
 def _as_coco(annotations: list[dict[str, Any]], images: int, classes: int) -> Any:
-    """All ids count from 1, since COCO's scorers take 0 for "unmatched"."""
+    """Build a COCO dataset. Ids start at 1, since COCO's scorers use 0 for "unmatched"."""
     return COCO(
         {
             "images": [{"id": number} for number in range(1, images + 1)],

@@ -18,7 +18,7 @@ def centres_and_sizes(boxes: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def encode_offsets(boxes: Tensor, anchors: Tensor, weights: tuple[float, float]) -> Tensor:
-    """R-CNN's offsets: the centre's shift in anchor sizes, and the sizes' log ratio, weighted."""
+    """Encode boxes as R-CNN does: the centre's shift in anchor sizes, and the log size ratio."""
     (centres, sizes), (anchor_centres, anchor_sizes) = map(centres_and_sizes, (boxes, anchors))
     shifts = (centres - anchor_centres) / anchor_sizes
     growth = (sizes / anchor_sizes).clamp(min=_EPSILON).log()
@@ -32,7 +32,7 @@ def decode_offsets(offsets: Tensor, anchors: Tensor, weights: tuple[float, float
 
 
 def iou(first: Tensor, second: Tensor) -> Tensor:
-    """Intersection over union of boxes that broadcast against each other."""
+    """Compute the intersection over union of two sets of boxes that broadcast together."""
     start = torch.maximum(first[..., :2], second[..., :2])
     end = torch.minimum(first[..., 2:], second[..., 2:])
     overlap = _area((end - start).clamp(min=0))
@@ -41,13 +41,13 @@ def iou(first: Tensor, second: Tensor) -> Tensor:
 
 
 def size_iou(first: Tensor, second: Tensor) -> Tensor:
-    """IoU of (..., 2) widths and heights, as if the boxes shared a centre."""
+    """Compute the IoU of (..., 2) widths and heights, as if the boxes shared a centre."""
     overlap = _area(torch.minimum(first, second))
     return overlap / (_area(first) + _area(second) - overlap + _EPSILON)
 
 
 def complete_iou(first: Tensor, second: Tensor) -> Tensor:
-    """IoU less penalties for distance and aspect (CIoU); finite for equal boxes and for points."""
+    """Compute CIoU: IoU minus distance and aspect penalties. Finite for equal or empty boxes."""
     overlap = iou(first, second)
     first_centre, first_size = centres_and_sizes(first)
     second_centre, second_size = centres_and_sizes(second)

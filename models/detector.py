@@ -1,4 +1,4 @@
-"""What all detectors share: their input, and turning scored boxes into detections."""
+"""The base class of all detectors, and the post-processing from scored boxes to detections."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +13,7 @@ from halfstep.data.batches import NO_OBJECT
 from halfstep.data.colour import to_network_input
 from halfstep.engine.contract import Batch, Compiler, Losses, Model
 
-_CANDIDATES_PER_DETECTION = 30  # Bounds the work of NMS while a young model scores everything.
+_CANDIDATES_PER_DETECTION = 30  # Bounds NMS's work while an untrained model scores everything.
 _COMPILED_BOX_SLOTS = (64, 256)
 
 
@@ -26,15 +26,15 @@ class Detections(NamedTuple):
 
 
 class DataProfile(NamedTuple):
-    """What a detector's automatic settings are chosen from."""
+    """Statistics of the training data, from which a detector chooses its automatic settings."""
 
     image_size: int
     box_sizes: Tensor  # (K, 2): the training boxes' widths and heights on the canvas
-    inherited: Mapping[str, Any]  # the settings of the run that supplies all initial weights
+    inherited: Mapping[str, Any]  # the model settings of the run that `weights=` loads in full
 
 
 class Detector(Model):
-    """`forward` takes (N, 3, H, W) RGB in 0..1, and gives outputs that only the detector reads."""
+    """`forward` takes (N, 3, H, W) RGB in 0..1. Its outputs go to `compare` and `scored_boxes`."""
 
     def __init__(
         self, classes: Sequence[str], nms_iou: float = 0.5, max_detections: int = 100
@@ -46,21 +46,21 @@ class Detector(Model):
 
     @classmethod
     def stride_for(cls, settings: Mapping[str, Any]) -> int:
-        """The canvas's sides must be multiples of this."""
+        """Return the number that the input's width and height must be multiples of."""
         return 1
 
     @classmethod
     def fit_settings(cls, settings: Mapping[str, Any], data: DataProfile) -> dict[str, Any]:
-        """Values for the settings that the user left null."""
+        """Choose values from the data for the settings that the user left null."""
         return {}
 
     @abstractmethod
     def compare(self, outputs: Any, boxes: Tensor, labels: Tensor) -> Losses:
-        """The losses against (N, M, 4) boxes and (N, M) labels, spare slots being NO_OBJECT."""
+        """Compute the losses for (N, M, 4) boxes and (N, M) labels. Padding has the label -1."""
 
     @abstractmethod
     def scored_boxes(self, outputs: Any) -> tuple[Tensor, Tensor]:
-        """(N, P, 1 or C, 4) boxes on the canvas and (N, P, C) scores, in fp32."""
+        """Return (N, P, 1 or C, 4) boxes in input pixels and (N, P, C) scores, both in fp32."""
 
     def forward_batch(self, batch: Batch) -> Any:
         """Run `forward` on a batch's uint8 images, after converting them to the network's input."""
@@ -77,20 +77,21 @@ class Detector(Model):
         return self.detections(self.forward_batch(batch), batch, min_score)
 
     def detections(self, outputs: Any, batch: Batch, min_score: float) -> list[Detections]:
+        """Turn `forward`'s outputs into each image's detections, after per-class NMS."""
         boxes, scores = self.scored_boxes(outputs)
-        # Boxes go back to the original's pixels first, so that NMS sees what is reported.
+        # Map boxes back to the original image first, so that NMS sees the boxes that are reported.
         start, end = (corner.repeat(1, 2)[:, None, None] for corner in batch["frames"].split(2, 1))
         boxes = (boxes.clamp(start, end) - start) / batch["scales"].repeat(1, 2)[:, None, None]
         has_area = (boxes[..., 2:] > boxes[..., :2]).all(dim=-1)
         scores = torch.where(has_area, scores, -1).nan_to_num(-1).flatten(1)
 
         candidates = min(_CANDIDATES_PER_DETECTION * self.max_detections, scores.shape[1])
-        scores, places = scores.topk(candidates, dim=1)
-        rows = places if boxes.shape[2] > 1 else places // len(self.classes)
+        scores, indices = scores.topk(candidates, dim=1)
+        rows = indices if boxes.shape[2] > 1 else indices // len(self.classes)
         boxes = boxes.flatten(1, 2).gather(1, rows[..., None].expand(-1, -1, 4))
         return [
             self._suppress(Detections(*image), min_score)
-            for image in zip(boxes, scores, places % len(self.classes), strict=True)
+            for image in zip(boxes, scores, indices % len(self.classes), strict=True)
         ]
 
     def _compile_losses(self, compiler: Compiler) -> Callable[[Batch], Losses]:

@@ -1,1 +1,1 @@
-"""Feature extractors shared by the families."""
+"""Feature extractors shared by the model families. `factory.build_backbone` builds them all."""

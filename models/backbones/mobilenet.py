@@ -1,4 +1,4 @@
-"""MobileNet v1, at width 1.0."""
+"""MobileNet v1, with a width multiplier of 1.0."""
 
 from torch import Tensor, nn
 

@@ -1,4 +1,4 @@
-"""The normalisations that backbones take: of their input, and between their layers."""
+"""Normalisation layers: for a backbone's input, and frozen batch norm."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -29,7 +29,7 @@ class InputNormalisation(nn.Module):
 
 
 class FrozenBatchNorm(nn.Module):
-    """Fixed statistics and weights. Unlike torchvision's, it keeps half features half."""
+    """Batch norm with fixed statistics and weights. Unlike torchvision's, it keeps the dtype."""
 
     weight: Tensor
     bias: Tensor

@@ -1,4 +1,4 @@
-"""ResNets from torchvision's blocks and with its names, at any width and with either stem."""
+"""ResNets with torchvision's blocks and weight names, and a configurable width and stem."""
 
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -16,7 +16,7 @@ _BLOCKS = (BasicBlock, Bottleneck)
 class _Design(NamedTuple):
     block: Any
     depths: tuple[int, ...]
-    inner_width: int = 64  # of a bottleneck, per 64 channels of its stage
+    inner_width: int = 64  # a bottleneck's inner channels, per 64 channels of its stage
 
 
 RESNETS = {

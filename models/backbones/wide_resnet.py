@@ -24,7 +24,7 @@ class _Block(nn.Module):
 
 
 class WideResNet(Backbone):
-    """Gives one map, at stride 4. A `width` of 64 is the published network."""
+    """Returns a single feature map. A `width` of 64 gives the published network."""
 
     def __init__(self, name: str, norm: NormLayer, width: int) -> None:
         super().__init__()

@@ -13,7 +13,7 @@ from halfstep.models.classifier.base import ImageClassifier
 class ClassifierOutputs(NamedTuple):
     indices: Tensor
     labels: Tensor
-    classes: Tensor  # (N, up to 5), likeliest first
+    classes: Tensor  # (N, up to 5): the predicted classes, most likely first
     scores: Tensor
     loss_sum: float
 
@@ -31,8 +31,8 @@ class AccuracyEvaluator:
 
     def result(self, outputs: list[ClassifierOutputs]) -> Evaluation:
         labels = torch.cat([each.labels for each in outputs])
-        guesses = torch.cat([each.classes for each in outputs])
-        hits = guesses == labels[:, None]
+        predicted = torch.cat([each.classes for each in outputs])
+        hits = predicted == labels[:, None]
         metrics = {"top1": mean(hits[:, 0]), "top5": mean(hits.any(dim=1))}
         loss = sum(each.loss_sum for each in outputs) / len(labels)
         return Evaluation(metrics, by_class("top1", hits[:, 0], labels, self._classes), loss)

@@ -1,4 +1,4 @@
-"""What all image classifiers share."""
+"""The base class of all image classifiers."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from halfstep.engine.contract import Batch, Losses, Model
 
 
 class ImageClassifier(Model):
-    """`forward` takes (N, 3, H, W) RGB in 0..1, and gives (N, classes) logits."""
+    """`forward` takes (N, 3, H, W) RGB in 0..1, and returns (N, classes) logits."""
 
     def __init__(self, classes: Sequence[str], label_smoothing: float = 0.0) -> None:
         super().__init__()
@@ -21,7 +21,7 @@ class ImageClassifier(Model):
         return self.compare(self.logits(batch["images"][:, 0]), batch["labels"])
 
     def logits(self, images: Tensor) -> Tensor:
-        """(N, H, W, 3) uint8 → (N, classes) in fp32."""
+        """Map (N, H, W, 3) uint8 images to (N, classes) fp32 logits."""
         logits: Tensor = self(to_network_input(images))
         return logits.float()
 

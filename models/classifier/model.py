@@ -1,4 +1,4 @@
-"""A linear layer on a backbone."""
+"""An image classifier: a backbone, global average pooling and a linear layer."""
 
 from collections.abc import Hashable, Sequence
 

@@ -1,4 +1,4 @@
-"""Faster R-CNN with a feature pyramid, on torchvision's parts."""
+"""Faster R-CNN with a feature pyramid, built from torchvision's components."""
 
 from halfstep.models.faster_rcnn.model import FasterRcnn
 

@@ -24,7 +24,7 @@ def pool_deterministically(
     sampling_ratio: int,
     canonical_size: float,
 ) -> Tensor:
-    """What MultiScaleRoIAlign gives: (R, C, side, side) for the (K, 4) RoIs of each image."""
+    """Like MultiScaleRoIAlign, return (R, C, side, side) features for each image's (K, 4) RoIs."""
     octaves = [round(math.log2(canvas[0] / level.shape[2])) for level in levels]
     level_of_roi = LevelMapper(octaves[0], octaves[-1], canonical_size)(rois)
     # (R, 5): each RoI's image, then its corners.
@@ -78,7 +78,7 @@ class _RoiAlign(torch.autograd.Function):
 
 
 def _neighbours(start: Tensor, end: Tensor, samples: int, size: int) -> list[tuple[Tensor, Tensor]]:
-    """Along one axis, the two pixels around each sample: their (K, samples) indices and weights."""
+    """Return the (K, samples) indices and weights of each sample's two neighbours on one axis."""
     fractions = (torch.arange(samples, device=start.device, dtype=start.dtype) + 0.5) / samples
     positions = start[:, None] + fractions * (end - start).clamp(min=1)[:, None]
     is_on_map = (positions >= -1) & (positions <= size)

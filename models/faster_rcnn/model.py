@@ -1,4 +1,4 @@
-"""Faster R-CNN on a ResNet and a feature pyramid, with torchvision's names for its weights."""
+"""Faster R-CNN on a ResNet and a feature pyramid, with torchvision's weight names."""
 
 import re
 from collections import OrderedDict
@@ -30,7 +30,7 @@ _MIN_SIZE_FOR_STRIDE_4 = 512
 
 
 class RcnnOutput(NamedTuple):
-    levels: list[Tensor]  # for RoI pooling, so without the coarsest
+    levels: list[Tensor]  # the pyramid levels for RoI pooling, which exclude the coarsest
     anchor_scores: AnchorScores
     proposals: list[Tensor]
     canvas: tuple[int, int]  # height, width
@@ -87,23 +87,23 @@ class FasterRcnn(Detector):
 
     @classmethod
     def fit_settings(cls, settings: Mapping[str, Any], data: DataProfile) -> dict[str, Any]:
-        # On a light backbone the level at stride 4 costs twice the backbone itself.
+        # With a light backbone, the level at stride 4 costs twice as much as the backbone itself.
         is_small = data.image_size < _MIN_SIZE_FOR_STRIDE_4
         default = 8 if is_small and settings["backbone"] in _LIGHT_BACKBONES else 4
         finest = settings["finest_stride"] or data.inherited.get("finest_stride", default)
         if settings["anchor_sizes"] and not settings["finest_stride"]:
             finest = 4 if len(settings["anchor_sizes"]) == len(_STRIDES) else 8
-        share = min(1.0, data.image_size / _FULL_SIZE)
+        fraction = min(1.0, data.image_size / _FULL_SIZE)
         return {
             "finest_stride": finest,
             "anchor_sizes": [
-                round(max(2.0, _ANCHOR_PER_STRIDE * share) * stride, 1)
+                round(max(2.0, _ANCHOR_PER_STRIDE * fraction) * stride, 1)
                 for stride in _STRIDES
                 if stride >= finest
             ],
-            "train_proposals": max(300, round(2000 * share**2)),
-            "test_proposals": max(100, round(1000 * share**2)),
-            "sampled_rois": max(64, round(512 * share**2)),
+            "train_proposals": max(300, round(2000 * fraction**2)),
+            "test_proposals": max(100, round(1000 * fraction**2)),
+            "sampled_rois": max(64, round(512 * fraction**2)),
         }
 
     def forward(self, images: Tensor) -> RcnnOutput:
@@ -138,6 +138,6 @@ class FasterRcnn(Detector):
         }
 
     def current_name(self, name: str) -> str:
-        """torchvision's published weights predate a change in its own names."""
+        """Update the old names that torchvision's published weights still use."""
         name = re.sub(r"(fpn\.(?:inner|layer)_blocks\.\d)\.(weight|bias)$", r"\1.0.\2", name)
         return re.sub(r"(rpn\.head\.conv)\.(weight|bias)$", r"\1.0.0.\2", name)

@@ -1,4 +1,4 @@
-"""The first stage: torchvision's proposal network, with its geometry in fp32 and losses as sums."""
+"""The first stage: torchvision's region proposal network, with fp32 boxes and summed losses."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from halfstep.models.boxes import decode_offsets, encode_offsets
 BOX_LOSS_BETA = 1 / 9
 _ASPECTS = (0.5, 1.0, 2.0)
 _OFFSET_WEIGHTS = (1.0, 1.0)
-_MIN_BEFORE_NMS = 1000  # a level
+_MIN_BEFORE_NMS = 1000  # per pyramid level
 
 
 class AnchorScores(NamedTuple):
@@ -37,7 +37,7 @@ class ProposalNetwork(RegionProposalNetwork):  # type: ignore[misc]
         sampled_anchors: int,
         proposals: dict[str, int],
     ) -> None:
-        """`proposals` has a count for "training" and one for "testing"."""
+        """`proposals` is the number kept after NMS, under the keys "training" and "testing"."""
         sizes = tuple((size,) for size in anchor_sizes)
         before_nms = {mode: max(count, _MIN_BEFORE_NMS) for mode, count in proposals.items()}
         super().__init__(
@@ -54,7 +54,7 @@ class ProposalNetwork(RegionProposalNetwork):  # type: ignore[misc]
 
     def forward(self, images: Tensor, levels: list[Tensor]) -> AnchorScores:
         objectness, offsets = ([each.float() for each in outputs] for outputs in self.head(levels))
-        # The generator takes its dtype from the maps that it is shown, so it is shown fp32 ones.
+        # The generator copies the dtype of the maps that it gets, so give it fp32 ones.
         (anchors,) = self.anchor_generator(ImageList(images, [images.shape[2:]]), objectness)
         per_level = [level[0].numel() for level in objectness]
         scores, offsets_flat = concat_box_prediction_layers(objectness, offsets)
@@ -63,25 +63,25 @@ class ProposalNetwork(RegionProposalNetwork):  # type: ignore[misc]
 
     @torch.no_grad()
     def propose(self, scores: AnchorScores, canvas: tuple[int, int]) -> list[Tensor]:
-        """Each image's (R, 4) proposals. A non-finite one fails the size filter, and is dropped."""
+        """Return each image's (R, 4) proposals. The size filter also drops non-finite ones."""
         boxes = decode_offsets(scores.offsets, scores.anchors, _OFFSET_WEIGHTS)
         proposals, _ = self.filter_proposals(
             boxes, scores.objectness, [canvas] * len(boxes), scores.per_level
         )
         return list(proposals)
 
-    def loss_sums(self, scores: AnchorScores, truths: list[Tensor]) -> dict[str, Tensor]:
-        """Divided by the anchors asked for, not those found, so that they add up over images."""
-        targets = [{"boxes": boxes} for boxes in truths]
-        labels, wanted = self.assign_targets_to_anchors([scores.anchors] * len(truths), targets)
+    def loss_sums(self, scores: AnchorScores, gt_boxes: list[Tensor]) -> dict[str, Tensor]:
+        """Sum the losses over images, dividing by the anchors requested rather than those found."""
+        targets = [{"boxes": boxes} for boxes in gt_boxes]
+        labels, matched = self.assign_targets_to_anchors([scores.anchors] * len(gt_boxes), targets)
         is_positive, is_negative = (torch.stack(mask).bool() for mask in self.fg_bg_sampler(labels))
         is_sampled = is_positive | is_negative
-        offsets = encode_offsets(torch.stack(wanted), scores.anchors, _OFFSET_WEIGHTS)
+        offsets = encode_offsets(torch.stack(matched), scores.anchors, _OFFSET_WEIGHTS)
         objectness = F.binary_cross_entropy_with_logits(
             scores.objectness[is_sampled], is_positive[is_sampled].float(), reduction="sum"
         )
         box = F.smooth_l1_loss(
             scores.offsets[is_positive], offsets[is_positive], beta=BOX_LOSS_BETA, reduction="sum"
         )
-        asked_for = self.fg_bg_sampler.batch_size_per_image
-        return {"proposal_objectness": objectness / asked_for, "proposal_box": box / asked_for}
+        requested = self.fg_bg_sampler.batch_size_per_image
+        return {"proposal_objectness": objectness / requested, "proposal_box": box / requested}

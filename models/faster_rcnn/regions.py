@@ -1,4 +1,4 @@
-"""The second stage: torchvision's box head, with RoI coordinates in fp32 and losses as sums."""
+"""The second stage: torchvision's box head, with fp32 RoI coordinates and summed losses."""
 
 import torch
 from torch import Tensor
@@ -43,8 +43,8 @@ class RegionHead(RoIHeads):  # type: ignore[misc]
     def forward(
         self, levels: list[Tensor], rois: list[Tensor], canvas: tuple[int, int]
     ) -> tuple[Tensor, Tensor]:
-        """(R, 1 + classes) logits and (R, 1 + classes, 4) offsets for all images' RoIs, in fp32."""
-        # RoIAlign wants one dtype. Features go up to fp32, since boxes must not come down to half.
+        """Return fp32 (R, 1 + classes) logits and (R, 1 + classes, 4) offsets for all R RoIs."""
+        # RoIAlign needs one dtype. Boxes must stay fp32, so the features are cast up to fp32.
         pooled = self._pool([level.float() for level in levels], rois, canvas)
         logits, offsets = self.box_predictor(self.box_head(pooled))
         return logits.float(), offsets.float().unflatten(1, (-1, 4))
@@ -54,8 +54,8 @@ class RegionHead(RoIHeads):  # type: ignore[misc]
             return pool_deterministically(
                 levels, rois, canvas, _POOLED_SIDE, _SAMPLING_RATIO, self._canonical_size
             )
-        features = {str(place): level for place, level in enumerate(levels)}
-        # Made anew, since it remembers the scales of the first canvas that it sees.
+        features = {str(index): level for index, level in enumerate(levels)}
+        # Built on every call, since it caches the scales of the first input size that it sees.
         pool = MultiScaleRoIAlign(
             list(features), _POOLED_SIDE, _SAMPLING_RATIO, canonical_scale=self._canonical_size
         )
@@ -68,10 +68,10 @@ class RegionHead(RoIHeads):  # type: ignore[misc]
         logits, offsets = self(levels, proposals, canvas)
         boxes = decode_offsets(offsets[:, 1:], torch.cat(proposals)[:, None], _OFFSET_WEIGHTS)
         scores = logits.softmax(dim=1)[:, 1:]
-        if len(proposals) == 1:  # which needs no padding, and so exports to ONNX
+        if len(proposals) == 1:  # A single image needs no padding, which lets it export to ONNX.
             return boxes[None], scores[None]
         counts = [len(each) for each in proposals]
-        # Padding has no area, and so is never detected.
+        # Padded boxes have no area, so they never become detections.
         padded_boxes, padded_scores = (
             pad_sequence(list(rows.split(counts)), batch_first=True) for rows in (boxes, scores)
         )
@@ -84,17 +84,17 @@ class RegionHead(RoIHeads):  # type: ignore[misc]
         canvas: tuple[int, int],
         targets: list[dict[str, Tensor]],
     ) -> dict[str, Tensor]:
-        """Divided by the RoIs asked for, not those found, so that they add up over images."""
-        rois, _, labels_by_image, wanted = self.select_training_samples(proposals, targets)
+        """Sum the losses over images, dividing by the RoIs requested rather than those found."""
+        rois, _, labels_by_image, box_targets = self.select_training_samples(proposals, targets)
         logits, offsets = self(levels, rois, canvas)
         labels = torch.cat(labels_by_image)
         (positives,) = torch.where(labels > 0)
         box = F.smooth_l1_loss(
             offsets[positives, labels[positives]],
-            torch.cat(wanted)[positives],
+            torch.cat(box_targets)[positives],
             beta=BOX_LOSS_BETA,
             reduction="sum",
         )
-        asked_for = self.fg_bg_sampler.batch_size_per_image
+        requested = self.fg_bg_sampler.batch_size_per_image
         class_loss = F.cross_entropy(logits, labels, reduction="sum")
-        return {"class": class_loss / asked_for, "box": box / asked_for}
+        return {"class": class_loss / requested, "box": box / requested}

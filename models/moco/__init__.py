@@ -1,4 +1,4 @@
-"""Momentum contrast."""
+"""MoCo: self-supervised learning by momentum contrast."""
 
 from halfstep.models.moco.model import Moco
 

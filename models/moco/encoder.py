@@ -1,4 +1,4 @@
-"""One of MoCo's two encoders."""
+"""A backbone with a projection head, used as both MoCo's query and its key encoder."""
 
 from functools import partial
 
@@ -25,7 +25,7 @@ class Encoder(nn.Module):
         self.head = nn.Sequential(*hidden, nn.Linear(channels, outputs))
 
     def features(self, images: Tensor) -> Tensor:
-        """(N, H, W, 3) uint8 → (N, channels), in fp32."""
+        """Map (N, H, W, 3) uint8 images to the backbone's (N, channels) fp32 features."""
         return global_average_pool(self.backbone(self.standardise(to_network_input(images))))
 
     def forward(self, images: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""MoCo v1 and v2. The key encoder and the queue move only once an update has committed."""
+"""MoCo v1 and v2. The key encoder and the queue change only after an update has committed."""
 
 import torch
 from torch import Tensor
@@ -49,8 +49,8 @@ class Moco(Model):
         keys, queries = list(self.key.parameters()), list(self.query.parameters())
         torch._foreach_lerp_(keys, queries, 1 - self.key_momentum)  # type: ignore[arg-type]
         newest = torch.cat(carried).flatten(0, 1)[-len(self.queue) :]
-        places = self.queue_end + torch.arange(len(newest), device=newest.device)
-        self.queue.index_copy_(0, places % len(self.queue), newest)
+        rows = self.queue_end + torch.arange(len(newest), device=newest.device)
+        self.queue.index_copy_(0, rows % len(self.queue), newest)
         self.queue_end.add_(len(newest)).remainder_(len(self.queue))
 
     def after_initial_weights(self, fresh: list[str]) -> None:
@@ -63,16 +63,16 @@ class Moco(Model):
     @torch.no_grad()
     def _keys(self, images: Tensor) -> Tensor:
         for key_part, query_part in zip(self.key.modules(), self.query.modules(), strict=True):
-            if key_part.training != query_part.training:  # A frozen norm is frozen in both.
+            if key_part.training != query_part.training:  # Freeze the same norm layers in both.
                 key_part.training = query_part.training
         shuffle = torch.randperm(len(images), device=images.device)
         keys: Tensor = self.key(images.index_select(0, shuffle))
         return F.normalize(keys, dim=1).index_select(0, shuffle.argsort())
 
     def _contrast(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """InfoNCE's sum over the samples, in fp32."""
+        """Compute the InfoNCE loss in fp32, summed over the samples."""
         with torch.autocast(queries.device.type, enabled=False):
             queries = F.normalize(queries, dim=1) / self.temperature
             positive, negatives = (queries * keys).sum(dim=1), queries @ self.queue.T
-            # Cross-entropy with the positive first, in a form that keeps a small loss precise.
+            # This equals cross-entropy on the positive, but stays precise when the loss is small.
             return F.softplus(negatives.logsumexp(dim=1) - positive).sum()

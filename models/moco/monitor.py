@@ -1,4 +1,4 @@
-"""Judging features without training on labels: by their neighbours, and by their spread."""
+"""Evaluating self-supervised features by k-nearest-neighbour accuracy and by their spread."""
 
 import logging
 import math
@@ -22,11 +22,11 @@ _COLLAPSED_SPREAD = 0.02
 
 
 class Embeddings(NamedTuple):
-    features: Tensor  # the backbone's, of unit length
-    projections: Tensor  # the head's, of unit length
+    features: Tensor  # from the backbone, L2-normalised
+    projections: Tensor  # from the projection head, L2-normalised
     labels: Tensor
-    sources: Tensor  # 0 for a validation image, 1 for a training image that votes
-    indices: Tensor  # in their split
+    sources: Tensor  # 0 for a validation image, 1 for a training image in the neighbour bank
+    indices: Tensor  # each image's index in its split
 
 
 class FeatureMonitor:
@@ -42,7 +42,7 @@ class FeatureMonitor:
     def result(self, outputs: list[Embeddings]) -> Evaluation:
         features, projections, labels, sources, _ = map(torch.cat, zip(*outputs, strict=True))
         in_bank, is_val = sources == 1, sources == 0
-        # 1 for points spread evenly over the sphere, and 0 for a collapse to one.
+        # The spread is 1 for points spread evenly over the sphere, and 0 if they all coincide.
         deviations = projections[is_val].std(dim=0, correction=0)
         spread = deviations.mean().item() * math.sqrt(projections.shape[1])
         if spread < _COLLAPSED_SPREAD:
@@ -55,12 +55,12 @@ class FeatureMonitor:
 
 
 def nearest_class(queries: Tensor, bank: Tensor, bank_labels: Tensor) -> Tensor:
-    """Each query's class, by a vote of its nearest neighbours weighted by their similarity."""
-    guesses, classes = [], int(bank_labels.max()) + 1
+    """Predict each query's class by a similarity-weighted vote of its nearest neighbours."""
+    predicted, classes = [], int(bank_labels.max()) + 1
     for chunk in queries.split(_QUERIES_AT_ONCE):
         similarities, neighbours = (chunk @ bank.T).topk(min(_NEIGHBOURS, len(bank)), dim=1)
         weights = (similarities / _TEMPERATURE).exp()
         votes = chunk.new_zeros(len(chunk), classes)
         votes.scatter_add_(1, bank_labels[neighbours], weights)
-        guesses.append(votes.argmax(dim=1))
-    return torch.cat(guesses)
+        predicted.append(votes.argmax(dim=1))
+    return torch.cat(predicted)

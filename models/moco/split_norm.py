@@ -1,4 +1,4 @@
-"""Batch norm that treats parts of a batch as several devices would."""
+"""Batch norm with separate statistics for each split of a batch, as if on several GPUs."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from halfstep.engine.batch_norm import TolerantBatchNorm2d
 
 
 class SplitBatchNorm(TolerantBatchNorm2d):
-    """With shuffled keys, this stops a query finding its key by their shared statistics."""
+    """With shuffled keys, this stops a query from finding its key through shared statistics."""
 
     def __init__(self, channels: int, splits: int) -> None:
         super().__init__(channels)
@@ -16,7 +16,7 @@ class SplitBatchNorm(TolerantBatchNorm2d):
 
     def forward(self, input: Tensor) -> Tensor:
         samples, channels = input.shape[:2]
-        # Fewer splits where they would not divide the batch, or would hold one sample.
+        # Use fewer splits if they would not divide the batch, or would hold only one sample each.
         divisors = [n for n in range(2, self.splits + 1) if samples % n == 0 and n < samples]
         splits = max(divisors, default=1)
         if not self.training or splits == 1:
@@ -24,7 +24,7 @@ class SplitBatchNorm(TolerantBatchNorm2d):
         assert self.running_mean is not None
         assert self.running_var is not None
         assert self.momentum is not None
-        # Side by side as channels, for one kernel. Unlike a reshape, cat stays channels-last.
+        # Stack the splits as channels to use one kernel. Unlike reshape, cat stays channels-last.
         joined = torch.cat(input.chunk(splits), dim=1)
         mean, variance = self.running_mean.repeat(splits), self.running_var.repeat(splits)
         weight, bias = self.weight.repeat(splits), self.bias.repeat(splits)

@@ -1,4 +1,4 @@
-"""SSD's anchors: six levels, each with shapes made from its own size and the next."""
+"""SSD's anchors. Each of six levels derives its shapes from its own size and the next one."""
 
 import math
 from collections.abc import Sequence
@@ -8,13 +8,13 @@ from torch import Tensor
 
 from halfstep.models.boxes import from_centres, iou
 
-ASPECTS = ((2,), (2, 3), (2, 3), (2, 3), (2,), (2,))  # each also turned on its side
+ASPECTS = ((2,), (2, 3), (2, 3), (2, 3), (2,), (2,))  # Each is also used inverted.
 ANCHORS_PER_CELL = tuple(2 + 2 * len(aspects) for aspects in ASPECTS)
 _STRIDES = (16, 32, 64, 128, 256, 512)
 _SIZES_AT_512 = (51.2, 102.4, 189.4, 276.4, 363.52, 450.6, 492.0)
 _MAX_BOXES = 2_000
 _SEARCH_FACTORS = (1.5, 1.25, 1.1, 1.05)
-_MIN_GAIN = 0.005  # in mean log IoU; a size that no box needs stays where it is
+_MIN_GAIN = 0.005  # in mean log IoU, so that a size that no box needs is left unchanged
 
 
 def level_shapes(sizes: Sequence[float], level: int) -> list[tuple[float, float]]:
@@ -26,7 +26,7 @@ def level_shapes(sizes: Sequence[float], level: int) -> list[tuple[float, float]
 
 
 def place_anchors(shapes: Tensor, grid: Sequence[int], canvas: Sequence[int]) -> Tensor:
-    """(A, 2) shapes on a grid of (rows, columns) over (height, width) → (cells × A, 4) boxes."""
+    """Tile (A, 2) shapes on a (rows, columns) grid over the canvas, as (cells × A, 4) boxes."""
     rows, columns = (
         (torch.arange(cells, device=shapes.device) + 0.5) * (pixels / cells)
         for cells, pixels in zip(grid, canvas, strict=True)
@@ -40,11 +40,11 @@ def stock_sizes(image_size: int) -> list[float]:
 
 
 def coverage(sizes: Sequence[float], box_sizes: Tensor, image_size: int) -> float:
-    """The mean log of each box's best IoU, so that a rare size left uncovered costs much."""
+    """Return the mean log of each box's best IoU. The log penalises even a rare uncovered size."""
     box_sizes = box_sizes[:: max(1, len(box_sizes) // _MAX_BOXES)].clamp(min=1)
     best = torch.zeros(len(box_sizes))
     for level, stride in enumerate(_STRIDES):
-        # On average a box lies a quarter of a cell from the nearest centre, each way.
+        # On average, a box's centre is a quarter of a cell from the nearest anchor's on each axis.
         boxes = from_centres(torch.tensor(min(stride, image_size) / 4), box_sizes)
         anchors = from_centres(torch.zeros(2), torch.tensor(level_shapes(sizes, level)))
         best = torch.maximum(best, iou(boxes[:, None], anchors).amax(dim=1))
@@ -52,7 +52,7 @@ def coverage(sizes: Sequence[float], box_sizes: Tensor, image_size: int) -> floa
 
 
 def fit_sizes(box_sizes: Tensor, image_size: int) -> list[float]:
-    """From the stock sizes, move one at a time while that covers the (K, 2) boxes better."""
+    """Fit anchor sizes to (K, 2) box sizes by greedy coordinate search from the stock sizes."""
     sizes = stock_sizes(image_size)
     score = coverage(sizes, box_sizes, image_size)
     for factor in _SEARCH_FACTORS:

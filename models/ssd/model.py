@@ -65,7 +65,7 @@ class Ssd(Detector):
     @classmethod
     def fit_settings(cls, settings: Mapping[str, Any], data: DataProfile) -> dict[str, Any]:
         sizes = fit_sizes(data.box_sizes, data.image_size)
-        # Heads loaded from another run were trained on its anchors, so keep those if they serve.
+        # Heads loaded from another run were trained on its anchors, so keep those if they fit well.
         if inherited := data.inherited.get("anchor_sizes"):
             theirs = coverage(inherited, data.box_sizes, data.image_size)
             ours = coverage(sizes, data.box_sizes, data.image_size)
@@ -111,7 +111,7 @@ class Ssd(Detector):
 
 
 def _heads(widths: Sequence[int], biases: Sequence[float]) -> nn.ModuleList:
-    """One convolution a level, which starts by giving about `biases` for every anchor."""
+    """Build one convolution per level, whose initial output is near `biases` for every anchor."""
     heads = nn.ModuleList()
     for width, anchors in zip(widths, ANCHORS_PER_CELL, strict=True):
         head = nn.Conv2d(width, anchors * len(biases), 3, padding=1)

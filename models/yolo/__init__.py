@@ -1,4 +1,4 @@
-"""YOLOv3 on darknet's networks."""
+"""YOLOv3, built from darknet's layers."""
 
 from halfstep.models.yolo.model import Yolo
 

@@ -1,4 +1,4 @@
-"""Anchors fitted to a dataset's boxes."""
+"""Fitting YOLO's anchors to a dataset's boxes."""
 
 import torch
 from torch import Tensor
@@ -12,22 +12,22 @@ _ROUNDS = 30
 
 
 def side_ratios(sizes: Tensor, anchors: Tensor) -> Tensor:
-    """(..., 2) sizes and (A, 2) anchors → (..., A): the factor by which the worse side differs."""
+    """Return the (..., A) larger width or height ratio of (..., 2) sizes to (A, 2) anchors."""
     ratios = sizes[..., None, :] / anchors
     return torch.maximum(ratios, 1 / ratios).amax(dim=-1)
 
 
 def anchors_cover(sizes: Tensor, anchors: Tensor) -> bool:
-    """Whether nearly all of the (K, 2) box sizes lie within some anchor's reach."""
+    """Whether nearly all of the (K, 2) box sizes are within MAX_SIDE_RATIO of some anchor."""
     is_covered = side_ratios(sizes, anchors).amin(dim=1) < MAX_SIDE_RATIO
     return is_covered.float().mean().item() >= _MIN_COVERAGE
 
 
 def fit_anchors(sizes: Tensor, count: int) -> Tensor:
-    """(K, 2) box sizes → (count, 2) anchors, smallest first, by k-means under IoU."""
+    """Cluster (K, 2) box sizes into (count, 2) anchors, smallest first, by k-means on IoU."""
     sizes = sizes[sizes.prod(dim=1).argsort(stable=True)].clamp(min=1)
     sizes = sizes[:: max(1, len(sizes) // _MAX_BOXES)]
-    # Start spread over the range of sizes rather than their density, or rare sizes get no anchor.
+    # Space the initial anchors evenly in log area, so that rare sizes also get an anchor.
     log_areas = sizes.prod(dim=1).log()
     low, high = log_areas.quantile(torch.tensor([0.01, 0.99])).tolist()
     starts = torch.searchsorted(log_areas, torch.linspace(low, high, count))

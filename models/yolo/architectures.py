@@ -11,7 +11,7 @@ from halfstep.models.yolo.layers import (
     Upsample,
 )
 
-# The published weights' anchors, from COCO's boxes at 416 pixels.
+# The anchors of the published weights, fitted to COCO's boxes at 416 pixels.
 _ANCHOR_SIDES = (10, 13, 16, 30, 33, 23, 30, 61, 62, 45, 59, 119, 116, 90, 156, 198, 373, 326)
 _TINY_ANCHOR_SIDES = (10, 14, 23, 27, 37, 58, 81, 82, 135, 169, 344, 319)
 
@@ -37,7 +37,7 @@ def _head(*anchors: int) -> list[Layer]:
 
 
 def _merge_with(backbone_layer: int, width: int) -> list[Layer]:
-    """Branch off before the last head, and join a finer map of the backbone."""
+    """Branch off before the previous head, upsample, and concatenate a finer backbone map."""
     return [Route((-4,)), Conv(width, 1), Upsample(), Route((-1, backbone_layer))]
 
 

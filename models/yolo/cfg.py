@@ -18,7 +18,7 @@ _MAX_KERNEL = 64
 _MAX_PARAMETERS = 10**9
 _MAX_MAP_VALUES = 2**31
 _SPELLINGS = {"conv": "convolutional", "max": "maxpool", "avg": "avgpool", "network": "net"}
-# Keys that change a layer's output, and that we do not implement, with their harmless value.
+# Unimplemented keys that would change a layer's output, each with the one value that is accepted.
 _UNSUPPORTED = {
     "net": {"channels": "3"},
     "convolutional": {
@@ -41,7 +41,7 @@ class _Section:
     origin: str
     kind: str
     line: int
-    entries: dict[str, tuple[str, int]] = field(default_factory=dict)  # key → its text and line
+    entries: dict[str, tuple[str, int]] = field(default_factory=dict)  # key: (value, line number)
 
     def error(self, cause: str, key: str = "") -> InputError:
         line = self.entries[key][1] if key in self.entries else self.line
@@ -64,7 +64,7 @@ class _Section:
     def integers(self, key: str, low: int, high: int, default: str = "") -> tuple[int, ...]:
         values = self.numbers(key, low, high, default)
         if not all(value.is_integer() for value in values):
-            raise self.error(f"{key} must be whole", key)
+            raise self.error(f"{key} must be an integer", key)
         return tuple(map(int, values))
 
     def integer(self, key: str, default: object, high: int, low: int = 1) -> int:
@@ -78,6 +78,7 @@ class _Section:
         return name
 
     def refuse_unless(self, key: str, harmless: object) -> None:
+        """Raise an error if `key` is set to anything but `harmless`."""
         if self.text(key, str(harmless)).removesuffix(".0") != str(harmless):
             raise self.error(
                 f"{key}={self.text(key, '')} changes the output, and is not supported", key
@@ -85,7 +86,7 @@ class _Section:
 
 
 def parse_cfg(text: str, origin: str, size: tuple[int, int] | None = None) -> Architecture:
-    """Checked at `size`, a width and height, or else at the cfg's own."""
+    """Parse a cfg, and check its shapes at `size` (width, height) or else at its own size."""
     net, *sections = _sections(text, origin)
     own_size = (net.integer("width", "", _MAX_SIDE), net.integer("height", "", _MAX_SIDE))
     layers = [_layer(section) for section in sections]
@@ -106,7 +107,7 @@ def parse_cfg(text: str, origin: str, size: tuple[int, int] | None = None) -> Ar
         own = _anchors(sections[number])
         if max(head.anchors) >= len(own):
             raise sections[number].error(f"mask names an anchor past the {len(own)} listed", "mask")
-        # Heads nearly always repeat one list. Where one does not, its own joins the end.
+        # Heads nearly always repeat one anchor list. A different list is appended to it.
         start = 0 if anchors[: len(own)] == own else len(anchors)
         if start or not anchors:
             anchors += own
@@ -133,7 +134,7 @@ def _sections(text: str, origin: str) -> list[_Section]:
                     f"{origin}, line {number}: '{raw[:60]}' is not a [section] or a key=value in "
                     "one."
                 )
-            sections[-1].entries.setdefault(key.lower(), (value, number))  # The first one counts.
+            sections[-1].entries.setdefault(key.lower(), (value, number))  # The first value wins.
     if not sections or sections[0].kind != "net":
         raise InputError(f"{origin}: does not start with [net], so it is not a darknet cfg.")
     for section in sections:
@@ -184,7 +185,7 @@ def _layer(section: _Section) -> Layer:
         case "dropout":
             return kinds.Dropout(section.numbers("probability", 0, 1, "0.2")[0])
     raise section.error(
-        f"[{section.kind}] is not supported. These are: convolutional, shortcut, route, maxpool, "
+        f"[{section.kind}] is not supported. Use only convolutional, shortcut, route, maxpool, "
         "avgpool, upsample, dropout, scale_channels and yolo"
     )
 
@@ -213,7 +214,7 @@ def _check_shapes(
             parameters += channel_pairs * layer.size**2 // layer.groups
         if parameters > _MAX_PARAMETERS or math.prod(shapes[number][:3]) > _MAX_MAP_VALUES:
             raise sections[number].error(
-                "is past the limit of a billion weights, or of 2 billion values a map"
+                "is past the limit of a billion weights, or of 2 billion values per feature map"
             )
         if any(source in heads for source in inputs_of(number, layer)):
             raise sections[number].error(
@@ -222,7 +223,7 @@ def _check_shapes(
 
 
 def write_cfg(architecture: Architecture, *, letterbox: bool) -> str:
-    """A cfg for inference, in the spelling that darknet and OpenCV both read."""
+    """Write a cfg for inference, with only the keys that both darknet and OpenCV read."""
     width, height = architecture.input_size
     net = {"batch": 1, "subdivisions": 1, "width": width, "height": height, "channels": 3}
     net["letter_box"] = int(letterbox)
@@ -260,5 +261,5 @@ def _keys(layer: Layer, channels: int, architecture: Architecture) -> tuple[str,
             return "route", {"layers": listed(layer.sources), **keys}
         case kinds.ScaleChannels():
             return "scale_channels", {"from": layer.source}
-        case _:  # The others' fields have darknet's names.
+        case _:  # The remaining layers' fields already have darknet's names.
             return type(layer).__name__.lower(), vars(layer)

@@ -36,7 +36,7 @@ class ConvBlock(nn.Module):
 
 
 class DarknetMaxPool(nn.Module):
-    """Pads by size - 1 in all, the smaller half first."""
+    """Max pooling with darknet's padding: size - 1 in total, with the smaller half first."""
 
     def __init__(self, layer: kinds.MaxPool) -> None:
         super().__init__()
@@ -44,8 +44,8 @@ class DarknetMaxPool(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         before, after = (self.size - 1) // 2, self.size // 2
-        is_whole = self.size == self.stride == 2 and not any(n % 2 for n in features.shape[2:])
-        if before == after or is_whole:  # which spares a padded copy
+        tiles_evenly = self.size == self.stride == 2 and not any(n % 2 for n in features.shape[2:])
+        if before == after or tiles_evenly:  # These cases need no padded copy.
             return F.max_pool2d(features, self.size, self.stride, before)
         padded = F.pad(features, (before, after, before, after), value=-math.inf)
         return F.max_pool2d(padded, self.size, self.stride)
@@ -86,7 +86,7 @@ class Mean(nn.Module):
 
 
 class Darknet(nn.ModuleList):
-    """Module N is darknet's layer N."""
+    """A darknet network, in which module N is darknet's layer N."""
 
     def __init__(self, architecture: Architecture, classes: int) -> None:
         super().__init__()
@@ -103,7 +103,7 @@ class Darknet(nn.ModuleList):
                 self._start_as_identity(number)
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        """(N, 3, H, W) in 0..1 → each head's (N, anchors × (5 + classes), rows, columns)."""
+        """Map (N, 3, H, W) images to each head's (N, anchors × (5 + classes), rows, columns)."""
         outputs = {-1: images}
         for number, module in enumerate(self):
             outputs[number] = module(*[outputs[source] for source in self.inputs[number]])
@@ -113,11 +113,11 @@ class Darknet(nn.ModuleList):
         return [outputs[number] for number in self.heads]
 
     def _start_as_identity(self, shortcut: int) -> None:
-        """Residual blocks that start so make a deep network learn soon."""
+        """Zero the residual branch's last norm scale, which makes a deep network learn faster."""
         branch = self[shortcut - 1]
         if isinstance(branch, nn.Dropout):
             branch = self[shortcut - 2]
-        # Behind a ReLU, a zero would get no gradient.
+        # If a ReLU follows the norm, a zero scale would never get a gradient.
         is_safe = isinstance(branch, ConvBlock) and not isinstance(branch.activation, nn.ReLU)
         if is_safe and isinstance(branch.norm, nn.BatchNorm2d):
             nn.init.zeros_(branch.norm.weight)

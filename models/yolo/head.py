@@ -1,4 +1,4 @@
-"""The meaning of a YOLO head's output."""
+"""Decoding a YOLO head's logits into boxes and scores."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from halfstep.models.yolo.layers import Head
 OBJECTNESS = 4
 CLASSES = slice(5, None)
 
-_MAX_SIZE_LOGIT = 10.0  # keeps exp() and the areas that follow finite
+_MAX_SIZE_LOGIT = 10.0  # Keeps exp(), and the box areas computed from it, finite.
 
 
 class HeadOutput(NamedTuple):
@@ -21,30 +21,30 @@ class HeadOutput(NamedTuple):
     layer: Head
 
     def decode(self, logits: Tensor, cells: Tensor) -> Tensor:
-        """(..., A, 4+) logits, at cells (..., 1, 2) given as column and row → (..., A, 4) boxes."""
+        """Decode (..., A, 4+) logits at (..., 1, 2) cells (column, row) into (..., A, 4) boxes."""
         offsets = self.layer.scale_xy * (logits[..., :2].sigmoid() - 0.5) + 0.5
         sizes = self.anchors * logits[..., 2:4].clamp(max=_MAX_SIZE_LOGIT).exp()
         return from_centres((cells + offsets) * self.cell_size, sizes)
 
     def boxes(self) -> Tensor:
-        """(N, cells, A, 4), by row and then column."""
+        """Return all (N, cells, A, 4) boxes, with the cells in row-major order."""
         rows, columns = (torch.arange(n, device=self.logits.device) for n in self.logits.shape[1:3])
         cells = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=-1)
         return self.decode(self.logits, cells[:, :, None]).flatten(1, 2)
 
     def scores(self) -> Tensor:
-        """(N, cells, A, classes)."""
+        """Return the (N, cells, A, classes) scores: objectness times class probability."""
         logits = self.logits.flatten(1, 2)
         return logits[..., OBJECTNESS, None].sigmoid() * logits[..., CLASSES].sigmoid()
 
     def on_grid(self, cells: Tensor) -> Tensor:
-        """(..., 2) columns and rows, moved onto the grid."""
+        """Clamp (..., 2) cells, given as (column, row), to the grid."""
         _, rows, columns, _, _ = self.logits.shape
         column, row = cells[..., 0].clamp(0, columns - 1), cells[..., 1].clamp(0, rows - 1)
         return torch.stack([column, row], dim=-1)
 
     def at(self, cells: Tensor) -> tuple[Tensor, Tensor]:
-        """(N, K, 2) cells → (N, K, A) indices among all cells, and (N, K, A, values) logits."""
+        """Return the (N, K, A) flat indices and (N, K, A, values) logits of (N, K, 2) cells."""
         _, _, columns, anchors, values = self.logits.shape
         indices = (
             (cells[..., 1] * columns + cells[..., 0]).long()[..., None].expand(-1, -1, anchors)

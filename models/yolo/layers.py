@@ -1,4 +1,4 @@
-"""Darknet's kinds of layer. A negative source counts back from the layer that names it."""
+"""Darknet's layer types. A negative source is relative to the layer that names it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,13 +8,13 @@ Anchors = list[tuple[float, float]]
 
 @dataclass(frozen=True)
 class Conv:
-    filters: int | None  # None before a Head, whose anchors and classes decide
+    filters: int | None  # None before a Head, where the anchors and classes determine it
     size: int
     stride: int = 1
     norm: bool = True
     activation: str = "leaky"
     groups: int = 1
-    padding: int | None = None  # None is size // 2
+    padding: int | None = None  # None means size // 2
 
     @property
     def padded_by(self) -> int:
@@ -23,7 +23,7 @@ class Conv:
 
 @dataclass(frozen=True)
 class Head:
-    """Darknet's [yolo]: marks an output, and the anchors that it predicts from."""
+    """Darknet's [yolo] layer: it marks an output, and holds the indices of its anchors."""
 
     anchors: tuple[int, ...]
     scale_xy: float = 1.0
@@ -32,7 +32,7 @@ class Head:
 
 @dataclass(frozen=True)
 class Shortcut:
-    """Adds earlier outputs to the last, over the channels that both have."""
+    """Adds earlier outputs to the previous layer's, over the channels that both have."""
 
     sources: tuple[int, ...]
     activation: str = "linear"
@@ -40,7 +40,7 @@ class Shortcut:
 
 @dataclass(frozen=True)
 class Route:
-    """Joins earlier outputs along the channels, taking one of `groups` slices of each."""
+    """Concatenates earlier outputs' channels, taking slice `group` of `groups` from each."""
 
     sources: tuple[int, ...]
     groups: int = 1
@@ -49,7 +49,7 @@ class Route:
 
 @dataclass(frozen=True)
 class ScaleChannels:
-    """Multiplies an earlier output by the last, which holds one value a channel."""
+    """Multiplies an earlier output by the previous layer's, which has one value per channel."""
 
     source: int
 
@@ -62,7 +62,7 @@ class MaxPool:
 
 @dataclass(frozen=True)
 class AvgPool:
-    """Over the whole map."""
+    """Global average pooling."""
 
 
 @dataclass(frozen=True)
@@ -80,14 +80,14 @@ Layer = Conv | Head | Shortcut | Route | ScaleChannels | MaxPool | AvgPool | Ups
 
 class Architecture(NamedTuple):
     layers: list[Layer]
-    # What darknet's own weights for these layers were trained with:
+    # The remaining fields are what darknet's weights for these layers were trained with.
     anchors: Anchors
     classes: int
     input_size: tuple[int, int]  # width, height
 
 
 def inputs_of(number: int, layer: Layer) -> list[int]:
-    """The layers that this one reads; -1 is the image."""
+    """Return the numbers of the layers that this one reads. The input image is -1."""
     match layer:
         case Shortcut():
             sources = (-1, *layer.sources)

@@ -1,4 +1,4 @@
-"""The YOLO losses. Shapes are static and nothing syncs with the host: unused slots are masked.
+"""The YOLO losses. Padding is masked out, so shapes are static and nothing syncs the host.
 
 Both take (N, M, 4) boxes and (N, M) labels.
 """
@@ -18,24 +18,24 @@ from halfstep.models.yolo.head import CLASSES, OBJECTNESS, HeadOutput
 _CIOU_BOX_WEIGHT = 2.0
 _SCALE_THAT_REACHES_NEIGHBOURS = 2.0
 
-# For one head and its (N, M, A) matches: the box, objectness and class sums, and the positives.
+# Maps a head, boxes, labels and (N, M, A) matches to [box, objectness, class, positive count].
 HeadLoss = Callable[[HeadOutput, Tensor, Tensor, Tensor], list[Tensor]]
 
 
 def ciou_loss(heads: Sequence[HeadOutput], boxes: Tensor, labels: Tensor) -> Losses:
-    """A truth trains every anchor of about its size, in its own cell and the two nearest.
+    """Match a ground-truth box to all anchors of similar size, in its cell and the two nearest.
 
-    Boxes learn by CIoU, and objectness learns the IoU reached, so that scores rank boxes by how
-    well they fit. Averaged over the anchors that have a truth.
+    Boxes are trained with CIoU. The objectness target is the IoU reached, so that scores rank boxes
+    by how well they fit. The losses are averaged over the matched anchors.
     """
     ratios = side_ratios(centres_and_sizes(boxes)[1], torch.cat([head.anchors for head in heads]))
-    # The best anchor always matches, so that no truth goes unlearned.
+    # The best anchor always matches, so that every ground-truth box is trained on.
     matches = (ratios < MAX_SIDE_RATIO) | (ratios == ratios.amin(dim=-1, keepdim=True))
     return _over_heads(_ciou_head, heads, boxes, labels, matches)
 
 
 def darknet_loss(heads: Sequence[HeadOutput], boxes: Tensor, labels: Tensor) -> Losses:
-    """A truth trains the one anchor most like it, in its own cell. Averaged over images."""
+    """Match a ground-truth box to its best anchor, in its own cell. Averaged over images."""
     anchors = torch.cat([head.anchors for head in heads])
     overlaps = size_iou(centres_and_sizes(boxes)[1][..., None, :], anchors)
     matches = overlaps == overlaps.amax(dim=-1, keepdim=True)
@@ -57,22 +57,22 @@ def _over_heads(
 
 def _ciou_head(head: HeadOutput, boxes: Tensor, labels: Tensor, matched: Tensor) -> list[Tensor]:
     cells, exists = _cells_near(head, centres_and_sizes(boxes)[0] / head.cell_size)
-    # From here each truth appears once for each of its cells.
+    # From here on, each ground-truth box appears once for each of its cells.
     count = cells.shape[2]
     cells = cells.flatten(1, 2)
-    truth = boxes[:, :, None].expand(-1, -1, count, -1).flatten(1, 2)[:, :, None]
+    targets = boxes[:, :, None].expand(-1, -1, count, -1).flatten(1, 2)[:, :, None]
     labels = labels[:, :, None].expand(-1, -1, count).flatten(1, 2)
     is_candidate = (exists[..., None] & matched[:, :, None]).flatten(1, 2)  # (N, K, A)
     indices, logits = head.at(cells)
     predicted = head.decode(logits, cells[:, :, None])
 
-    # Where truths compete for one anchor, it goes to the one that it already fits best.
+    # If boxes compete for one anchor, the box that its prediction overlaps most wins.
     objectness = head.logits[..., OBJECTNESS].flatten(1, 2)
-    overlap = torch.where(is_candidate, iou(predicted.detach(), truth), -1)
+    overlap = torch.where(is_candidate, iou(predicted.detach(), targets), -1)
     best_overlap = torch.zeros_like(objectness).scatter_reduce(1, indices, overlap, "amax")
     is_positive = (overlap == best_overlap.gather(1, indices)).float()
     return [
-        _CIOU_BOX_WEIGHT * (is_positive * (1 - complete_iou(predicted, truth))).sum(),
+        _CIOU_BOX_WEIGHT * (is_positive * (1 - complete_iou(predicted, targets))).sum(),
         _cross_entropy(objectness, best_overlap).sum(),
         (is_positive * _class_loss(logits, labels)).sum(),
         is_positive.sum(),
@@ -85,15 +85,15 @@ def _darknet_head(head: HeadOutput, boxes: Tensor, labels: Tensor, matched: Tens
     cells = head.on_grid(centres.floor())
     indices, logits = head.at(cells)
 
-    # Of two truths for one anchor, the later one wins.
+    # If two boxes match the same anchor, the later one wins.
     objectness = head.logits[..., OBJECTNESS].flatten(1, 2)
     rank = matched * torch.arange(1, boxes.shape[1] + 1, device=boxes.device)[:, None].float()
     winner = torch.zeros_like(objectness).scatter_reduce(1, indices, rank, "amax")
     is_positive = (matched & (rank == winner.gather(1, indices))).float()
-    # A prediction that overlaps a truth well is not called wrong. Spare slots have no area.
+    # A prediction that overlaps any box well is not a negative. Padding is zeroed to have no area.
     real_boxes = (boxes * (labels != NO_OBJECT)[..., None])[:, None, None]
     overlaps = iou(head.boxes().detach()[..., None, :], real_boxes).amax(dim=-1)
-    is_judged = (winner > 0) | (overlaps <= head.layer.ignore_iou)
+    is_counted = (winner > 0) | (overlaps <= head.layer.ignore_iou)
 
     offsets = ((centres - cells - 0.5) / head.layer.scale_xy + 0.5).clamp(0, 1)[:, :, None]
     growth = (sizes[:, :, None].clamp(min=1e-3) / head.anchors).log()
@@ -102,14 +102,14 @@ def _darknet_head(head: HeadOutput, boxes: Tensor, labels: Tensor, matched: Tens
     smallness = 2 - in_cells[..., :1] * in_cells[..., 1:] / objectness.shape[1]
     return [
         (is_positive * smallness * errors.sum(dim=-1)).sum(),
-        (is_judged * _cross_entropy(objectness, (winner > 0).float())).sum(),
+        (is_counted * _cross_entropy(objectness, (winner > 0).float())).sum(),
         (is_positive * _class_loss(logits, labels)).sum(),
         is_positive.sum(),
     ]
 
 
 def _cells_near(head: HeadOutput, centres: Tensor) -> tuple[Tensor, Tensor]:
-    """(N, M, 2) centres in cells → (N, M, 1 or 3, 2) cells that can reach them, and which exist."""
+    """Return (N, M, 1 or 3, 2) cells that can predict (N, M, 2) centres, and an on-grid mask."""
     cells = head.on_grid(centres.floor())[:, :, None]
     if head.layer.scale_xy >= _SCALE_THAT_REACHES_NEIGHBOURS:
         signs = torch.where(centres[:, :, None] - cells < 0.5, -1, 1)
@@ -120,7 +120,7 @@ def _cells_near(head: HeadOutput, centres: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _class_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """(N, K, A, values) logits and (N, K) labels → (N, K, A)."""
+    """Return the (N, K, A) class loss of (N, K, A, values) logits and (N, K) labels."""
     class_logits = logits[..., CLASSES]
     one_hot = labels[..., None, None] == torch.arange(class_logits.shape[-1], device=labels.device)
     return _cross_entropy(class_logits, one_hot.float()).sum(dim=-1)

@@ -1,4 +1,4 @@
-"""A YOLO as the engine sees it."""
+"""The YOLO detector: a darknet network with its anchors and its loss."""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -20,11 +20,9 @@ from halfstep.models.yolo.layers import Architecture, Head
 from halfstep.models.yolo.loss import ciou_loss, darknet_loss
 from halfstep.models.yolo.shapes import BOX_VALUES, trace_shapes
 
-_OBJECTNESS_BIAS = -4.0  # Nearly every cell is background, so start by saying so.
+_OBJECTNESS_BIAS = -4.0  # Nearly every cell is background, so objectness starts low.
 _LOSSES = {"ciou": ciou_loss, "darknet": darknet_loss}
-_DEFAULT_SCALE_XY = (
-    2.0  # A cell then reaches half a cell into its neighbours, and learns from them.
-)
+_DEFAULT_SCALE_XY = 2.0  # lets a cell predict centres up to half a cell outside itself
 
 
 def architecture_of(name: str, cfg_text: str | None) -> Architecture:
@@ -45,7 +43,7 @@ class Yolo(Detector):
         loss: Literal["ciou", "darknet"] = "ciou",
         cfg_text: str | None = None,
     ) -> None:
-        """A `scale_xy` of None leaves each head its own."""
+        """With `scale_xy=None`, each head keeps the value that its architecture gives it."""
         super().__init__(classes, nms_iou, max_detections)
         plain = architecture_of(name, cfg_text)
         if len(anchors) != len(plain.anchors):
@@ -79,7 +77,7 @@ class Yolo(Detector):
         architecture = architecture_of(settings["name"], settings.get("cfg_text"))
         if settings["name"] == "darknet" and settings["anchors"] != "fit":
             return {"anchors": architecture.anchors}
-        # Heads that are loaded were trained on their own anchors, so keep those if they serve.
+        # Loaded heads were trained on their own anchors, so keep those if they cover the data.
         anchors = data.inherited.get("anchors") if settings["anchors"] != "fit" else None
         if not anchors or not anchors_cover(data.box_sizes, torch.tensor(anchors)):
             fitted = fit_anchors(data.box_sizes, len(architecture.anchors))
@@ -88,12 +86,12 @@ class Yolo(Detector):
         return {"anchors": anchors, "scale_xy": data.inherited.get("scale_xy") or ours}
 
     def forward(self, images: Tensor) -> list[HeadOutput]:
-        """(N, 3, H, W) in 0..1 → the heads' outputs, in fp32 whatever the precision."""
+        """Map (N, 3, H, W) images in 0..1 to the heads' outputs, which are always fp32."""
         heads = []
         for output, head in zip(self.layers(images), self.layers.heads.values(), strict=True):
             logits = output.float().permute(0, 2, 3, 1).unflatten(-1, (len(head.anchors), -1))
             anchors = torch.stack([self.anchors[anchor] for anchor in head.anchors])
-            # Filled in on the device, since copying a number there would sync.
+            # The cell size is created on the device, since copying a number there would sync.
             sides = [
                 anchors.new_full((), images.shape[axis] / output.shape[axis]) for axis in (3, 2)
             ]
@@ -109,7 +107,7 @@ class Yolo(Detector):
         return boxes[:, :, None], scores
 
     def parts(self) -> dict[str, list[str]]:
-        """The backbone's stages, one a resolution; the neck; and the heads' last convolutions."""
+        """Return one backbone stage per resolution, the neck, and the heads' last convolutions."""
         parts: dict[str, list[str]] = {}
         head = []
         for number, module in enumerate(self.layers):

@@ -1,4 +1,4 @@
-"""Following channels and sizes through a list of layers, without building it."""
+"""Computing each layer's output shape from a list of layers, without building the network."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -33,7 +33,7 @@ class LayerError(ValueError):
 
 
 def trace_shapes(layers: Sequence[Layer], classes: int, size: tuple[int, int]) -> dict[int, Shape]:
-    """Each layer's output for an image of that width and height, which is entry -1."""
+    """Return each layer's output shape for an image of `size` (width, height), itself entry -1."""
     shapes = {-1: Shape(3, *size, 1)}
     for number, layer in enumerate(layers):
         sources = inputs_of(number, layer)
@@ -50,7 +50,7 @@ def trace_shapes(layers: Sequence[Layer], classes: int, size: tuple[int, int]) -
 
 
 def backbone_length(layers: Sequence[Layer], shapes: dict[int, Shape]) -> int:
-    """Darknet-53's 75 layers and tiny's 13, by a rule that suits other networks too.
+    """Count the backbone's layers: 75 for Darknet-53, and 13 for YOLOv3-tiny.
 
     The backbone ends with its last shortcut before the first head, or else with its widest layer.
     """
@@ -96,5 +96,5 @@ def _output(layer: Layer, inputs: list[Shape], head_width: int) -> Shape:
                 )
             return inputs[1]
     if min(sides) < 1:
-        raise ValueError("has nothing left of the image")
+        raise ValueError("has an empty output, since the image is too small")
     return Shape(channels, int(sides[0]), int(sides[1]), stride)

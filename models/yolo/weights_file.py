@@ -18,11 +18,11 @@ _VERSION = struct.Struct("<3i")
 _MAX_CLASSES = 20_000
 _NORM_ORDER = ("bias", "weight", "running_mean", "running_var")
 
-Layout = list[dict[str, tuple[int, ...]]]  # for each convolution, its tensors' shapes in order
+Layout = list[dict[str, tuple[int, ...]]]  # each convolution's tensor shapes, in file order
 
 
 def is_darknet_file(path: Path) -> bool:
-    """By its version numbers, which no other format of weights starts with."""
+    """Recognise darknet weights by their three version numbers, which no other format has."""
     try:
         with path.open("rb") as file:
             start = file.read(_VERSION.size)
@@ -34,10 +34,10 @@ def is_darknet_file(path: Path) -> bool:
 def read_weights_file(
     path: Path, architecture: Architecture
 ) -> tuple[dict[str, Tensor], int | None]:
-    """The tensors, and the classes of the file's heads: None where it ends before the last one."""
+    """Return the tensors and the heads' number of classes, which is None for a partial file."""
     content = bytearray(path.read_bytes())
     major, minor, _ = _VERSION.unpack_from(content)
-    header = _VERSION.size + (8 if major * 10 + minor >= 2 else 4)  # with the images seen
+    header = _VERSION.size + (8 if major * 10 + minor >= 2 else 4)  # plus the count of images seen
     floats, spare_bytes = divmod(len(content) - header, 4)
     classes = _classes_of(architecture, floats)
     layout = _layout(architecture, classes or architecture.classes)
@@ -79,7 +79,7 @@ def _floats(layer: dict[str, tuple[int, ...]]) -> int:
 
 
 def _classes_of(architecture: Architecture, floats: int) -> int | None:
-    """From the length, since a cfg edited for new classes is usually given the old weights."""
+    """Infer the classes from the file's length, since the cfg is often edited for new classes."""
     one, two = (sum(map(_floats, _layout(architecture, classes))) for classes in (1, 2))
     more, rest = divmod(floats - one, two - one)
     return 1 + more if not rest and 0 <= more < _MAX_CLASSES else None
@@ -94,5 +94,5 @@ def _describe_mismatch(floats: int, ends: list[int], layout: Layout) -> str:
     layer = next(each for each, end in zip(layout, ends, strict=True) if end >= floats)
     return (
         f"ends in the middle of layer {next(iter(layer)).split('.')[1]}. It is cut short, or was "
-        "made for another cfg: get it again, or give that cfg as model.cfg."
+        "made for another cfg: download it again, or give that cfg as model.cfg."
     )
