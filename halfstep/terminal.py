@@ -1,4 +1,4 @@
-"""Showing text to the user. Whatever it holds, it is shown as text: no markup, no escape codes."""
+"""Terminal output. Text is always shown literally, never as rich markup or escape codes."""
 
 import io
 import logging
@@ -8,8 +8,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from rich.cells import cell_len
 from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 _error_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -17,31 +18,32 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u20
 
 
 def printable(text: str) -> str:
-    return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text)
+    """Replace control and text-direction characters, except newlines, with their escapes."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def argument(key: str, value: object) -> str:
-    """`key=value`, quoted so that a shell passes it on unchanged."""
+    """Format `key=value`, quoted so that a shell passes it on unchanged."""
     return f"{key}={shlex.quote(str(value))}"
 
 
 def table(rows: Sequence[Sequence[str]], left_aligned: int = 1) -> str:
-    """The first columns are aligned left, and the others, for numbers, right."""
-    cells = [[printable(cell).replace("\n", " ") for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-
-    def padded(place: int, cell: str) -> str:
-        space = " " * (widths[place] - cell_len(cell))
-        return cell + space if place < left_aligned else space + cell
-
-    return "\n".join("  ".join(padded(*each) for each in enumerate(row)).rstrip() for row in cells)
+    """Format rows as plain text. Columns after the first `left_aligned` are aligned right."""
+    grid = Table.grid(padding=(0, 2))
+    for row in rows:
+        grid.add_row(*(Text(printable(cell).replace("\n", " ")) for cell in row))
+    for column in grid.columns[left_aligned:]:
+        column.justify = "right"
+    # The width is unlimited, so that no cell is wrapped or cut in the log file.
+    lines = console.render_lines(grid, console.options.update_width(sys.maxsize), pad=False)
+    return "\n".join("".join(segment.text for segment in line).rstrip() for line in lines)
 
 
 def show_error(message: str) -> None:
     _error_console.print(printable(f"Error: {message}"), style="red")
 
 
-class MessageFormatter(logging.Formatter):
+class _MessageFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         warning = "Warning: " if record.levelno == logging.WARNING else ""
         return printable(warning + super().format(record))
@@ -49,17 +51,17 @@ class MessageFormatter(logging.Formatter):
 
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        console.print(
-            self.format(record), style="yellow" if record.levelno > logging.INFO else None
-        )
+        style = "yellow" if record.levelno > logging.INFO else None
+        console.print(self.format(record), style=style)
 
 
 @contextmanager
 def logging_to(handler: logging.Handler) -> Iterator[None]:
+    """Send the package's log to `handler` within the block, then close the handler."""
     logger = logging.getLogger("halfstep")
     logger.setLevel(logging.DEBUG)
     logger.propagate = False
-    handler.setFormatter(MessageFormatter())
+    handler.setFormatter(_MessageFormatter())
     logger.addHandler(handler)
     try:
         yield
@@ -70,7 +72,7 @@ def logging_to(handler: logging.Handler) -> Iterator[None]:
 
 @contextmanager
 def messages_on_console() -> Iterator[None]:
-    """Show the package's log. Debug messages are for the log file alone."""
+    """Print the package's log within the block. Debug messages go only to the log file."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     with logging_to(_ConsoleHandler(logging.INFO)):

@@ -83,12 +83,18 @@ def rows_of(run):
 
 
 def tensorboard_steps(run):
-    """Tag → the steps written for it, with none of the purging that a reader might do."""
+    """Tag → the steps that TensorBoard shows. A step written twice without a purge shows twice."""
+    files = [list(LegacyEventFileLoader(str(f)).Load()) for f in Path(run, "tensorboard").iterdir()]
+    shown = []
+    # File names hold only whole seconds, and a test may resume within one.
+    for events in sorted(filter(None, files), key=lambda events: events[0].wall_time):
+        for event in events:
+            if event.session_log.status == event.session_log.START:
+                shown = [(tag, step) for tag, step in shown if step < event.step]
+            shown += [(value.tag, event.step) for value in event.summary.value]
     steps = {}
-    for file in sorted(Path(run, "tensorboard").iterdir()):
-        for event in LegacyEventFileLoader(str(file)).Load():
-            for value in event.summary.value:
-                steps.setdefault(value.tag, []).append(event.step)
+    for tag, step in shown:
+        steps.setdefault(tag, []).append(step)
     return steps
 
 

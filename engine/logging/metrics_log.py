@@ -1,101 +1,99 @@
-"""`metrics.jsonl` and TensorBoard's event files, holding each step once whatever crashed."""
+"""Writes a run's metrics to `metrics.jsonl` and TensorBoard, once per step even after a crash."""
 
-import io
 import json
 import logging
 import math
-import os
-import struct
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, Self
 
-from google.protobuf.message import DecodeError
+import numpy as np
 from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.plugins.hparams import metadata
-from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
-from tensorboard.summary.writer.record_writer import RecordWriter
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from halfstep.errors import first_line
 
 log = logging.getLogger(__name__)
 
-_ROWS = "metrics.jsonl"
-_EVENT_FILES = "events.out.tfevents.*"
-_RECORD_HEADER = struct.Struct("<QI")  # the payload's length, and that length's checksum
-_RECORD_FOOTER_BYTES = 4
+_METRICS_FILE = "metrics.jsonl"
 
 
 class MetricsLog:
-    """Unbuffered, so that the logs are never behind a checkpoint."""
+    """Flushes every write, so that the logs never lag behind a checkpoint.
+
+    Flushing also leaves TensorBoard's writer thread idle, and so safe, when loader workers fork.
+    """
 
     def __init__(self, folder: Path, step: int) -> None:
-        """Continue from `step`, dropping what a crashed run logged after it."""
-        rows, events = folder / _ROWS, folder / "tensorboard"
-        events.mkdir(exist_ok=True)
-        for file in events.glob(_EVENT_FILES):
-            _truncate_events(file, step)
-        rows.touch()
-        self._rows = rows.open("r+b", buffering=0)
-        self._row, self._row_start, self._row_end = _last_row(self._rows.read(), step or -1)
-        self._rows.truncate(self._row_end)
-        self._event_file = (events / f"events.out.tfevents.{time.time_ns()}").open(
-            "wb", buffering=0
-        )
-        self._has_warned = False
-        self._append(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        """Continue from `step`, and discard whatever a crashed run logged after it."""
+        # Imported here so that `compare` and a sweep's parent process do not load torch.
+        from torch.utils.tensorboard import SummaryWriter
+
+        (folder / _METRICS_FILE).touch()
+        self._file = (folder / _METRICS_FILE).open("r+b", buffering=0)
+        self._row, self._row_start, end = _last_row(self._file.read(), step or -1)
+        self._file.truncate(self._file.seek(end))
+        self._failed: set[str] = set()
+        with self._warn_on_failure("TensorBoard"):
+            # TensorBoard hides earlier events from purge_step on. A restart from 0 hides them all.
+            purge_step = step + 1 if step else 0
+            self._writer = SummaryWriter(folder.absolute() / "tensorboard", purge_step=purge_step)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._rows.close()
-        self._event_file.close()
+        self._file.close()
+        with self._warn_on_failure("TensorBoard"):
+            self._writer.close()
 
     def write(self, step: int, values: dict[str, float]) -> None:
-        """Values for the step last written join its row."""
+        """Log `values`. If `step` is the step last written, they are added to its row."""
         if self._row.get("step") != step:
-            self._row, self._row_start = {"step": step}, self._row_end
-        fresh = {name: value for name, value in values.items() if name not in self._row}
-        self._row |= {
-            name: value if math.isfinite(value) else None for name, value in values.items()
-        }
-        scalars = [Summary.Value(tag=name, simple_value=value) for name, value in fresh.items()]
-        try:
-            self._row_end = _write_at(
-                self._rows, self._row_start, f"{json.dumps(self._row)}\n".encode()
-            )
-            self._append(Event(wall_time=time.time(), step=step, summary=Summary(value=scalars)))
-        except OSError as error:
-            self._row_end = self._rows.tell()
-            if not self._has_warned:
-                log.warning(f"Metrics cannot be logged ({first_line(error)}). Training goes on.")
-            self._has_warned = True
+            self._row, self._row_start = {"step": step}, self._file.tell()
+        with self._warn_on_failure("TensorBoard"):
+            for name, value in values.items():
+                if name not in self._row:
+                    self._writer.add_scalar(name, value, step)
+            self._writer.flush()
+        self._row |= {name: x if math.isfinite(x) else None for name, x in values.items()}
+        with self._warn_on_failure(_METRICS_FILE):
+            self._replace_last_row(f"{json.dumps(self._row)}\n".encode())
 
     def write_image(self, step: int, tag: str, file: Path) -> None:
-        with Image.open(file) as opened:
-            image = Summary.Image(
-                width=opened.width, height=opened.height, encoded_image_string=file.read_bytes()
-            )
-        self._append(
-            Event(
-                wall_time=time.time(),
-                step=step,
-                summary=Summary(value=[Summary.Value(tag=tag, image=image)]),
-            )
-        )
+        with Image.open(file) as image, self._warn_on_failure("TensorBoard"):
+            self._writer.add_image(tag, np.array(image.convert("RGB")), step, dataformats="HWC")
 
-    def _append(self, event: Any) -> None:
-        _write_at(self._event_file, self._event_file.tell(), _record(event))
+    def _replace_last_row(self, line: bytes) -> None:
+        """Write the whole line or none of it, so that a full disk leaves no broken row."""
+        self._file.seek(self._row_start)
+        try:
+            while line:
+                line = line[self._file.write(line) :]
+        except OSError:
+            self._file.seek(self._row_start)
+            raise
+        finally:
+            self._file.truncate()
+
+    @contextmanager
+    def _warn_on_failure(self, target: str) -> Iterator[None]:
+        """Warn once per target. TensorBoard's errors are not always an OSError."""
+        try:
+            yield
+        except Exception as error:
+            if target not in self._failed:
+                log.warning(f"Cannot log to {target} ({first_line(error)}). Training continues.")
+            self._failed.add(target)
 
 
 def read_rows(run: Path) -> list[dict[str, Any]]:
-    """Those that are whole."""
-    rows, file = [], run / _ROWS
+    """Return the rows of a run's `metrics.jsonl`, skipping any that a crash cut short."""
+    rows, file = [], run / _METRICS_FILE
     for line in file.read_bytes().splitlines() if file.exists() else ():
         with suppress(ValueError):
             rows.append(json.loads(line))
@@ -105,46 +103,22 @@ def read_rows(run: Path) -> list[dict[str, Any]]:
 def write_hyperparameters(
     folder: Path, settings: Mapping[str, str], scores: Mapping[str, float]
 ) -> None:
-    """One row of TensorBoard's HParams."""
-    content = HParamsPluginData()
-    for key, text in settings.items():
-        content.session_start_info.hparams[key].string_value = text.encode(
-            errors="backslashreplace"
-        ).decode()
-    values = [
-        Summary.Value(
-            tag=metadata.SESSION_START_INFO_TAG, metadata=metadata.create_summary_metadata(content)
-        )
-    ]
-    values += [Summary.Value(tag=name, simple_value=score) for name, score in scores.items()]
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "events.out.tfevents.hparams").write_bytes(
-        _record(Event(wall_time=time.time(), summary=Summary(value=values)))
-    )
+    """Write or replace a run's row in TensorBoard's HParams table.
 
-
-def _record(event: Any) -> bytes:
-    record = io.BytesIO()
-    RecordWriter(record).write(event.SerializeToString())
-    return record.getvalue()
-
-
-def _write_at(file: BinaryIO, start: int, content: bytes) -> int:
-    """Make `content` the file's end, whole or not at all, and return the new length."""
-    file.seek(start)
-    try:
-        while content:
-            content = content[file.write(content) :]
-    except OSError:
-        file.seek(start)
-        raise
-    finally:
-        file.truncate()
-    return file.tell()
+    `SummaryWriter.add_hparams` would load torch, and add a duplicate file on every call.
+    """
+    for earlier in folder.glob("events.out.tfevents*.hparams"):
+        earlier.unlink()
+    texts = {key: text.encode(errors="backslashreplace").decode() for key, text in settings.items()}
+    summary = hparams_pb(texts, trial_id="")  # Without an id, the row is named after its folder.
+    for name, score in scores.items():
+        summary.value.add(tag=name, simple_value=score)
+    with closing(EventFileWriter(str(folder), filename_suffix=".hparams")) as writer:
+        writer.add_event(Event(wall_time=time.time(), summary=summary))
 
 
 def _last_row(content: bytes, step: int) -> tuple[dict[str, Any], int, int]:
-    """The last whole row up to `step`, with where it starts and ends. Searches from the end."""
+    """Return the last complete row at or before `step`, with its start and end offsets."""
     end = content.rfind(b"\n") + 1
     while end:
         start = content.rfind(b"\n", 0, end - 1) + 1
@@ -154,23 +128,3 @@ def _last_row(content: bytes, step: int) -> tuple[dict[str, Any], int, int]:
                 return row, start, end
         end = start
     return {}, 0, 0
-
-
-def _truncate_events(file: Path, step: int) -> None:
-    content = file.read_bytes()
-    for start, end in reversed(list(_records(content))):
-        with suppress(DecodeError):
-            if 0 < Event.FromString(content[start:end]).step <= step:
-                os.truncate(file, end + _RECORD_FOOTER_BYTES)
-                return
-    file.unlink()
-
-
-def _records(content: bytes) -> Iterator[tuple[int, int]]:
-    """Where each whole record's payload starts and ends."""
-    position = 0
-    while (start := position + _RECORD_HEADER.size) <= len(content):
-        end = start + _RECORD_HEADER.unpack_from(content, position)[0]
-        position = end + _RECORD_FOOTER_BYTES
-        if position <= len(content):
-            yield start, end

@@ -1,1 +1,1 @@
-"""Drawing: labels on images, charts, and the report page. Internal."""
+"""Visualization: labelled images, charts and the HTML report."""

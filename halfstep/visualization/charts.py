@@ -1,4 +1,4 @@
-"""What every chart shares: no global state, and users' names shown as plain text."""
+"""Helpers for all charts. They leave matplotlib's global state alone."""
 
 import logging
 import warnings
@@ -13,34 +13,35 @@ from halfstep.terminal import printable
 
 log = logging.getLogger(__name__)
 
-MAX_SERIES = 10  # the colours that can be told apart
-_MAX_TEXT = 28
+MAX_SERIES = 10  # matplotlib's colour cycle repeats after this many.
+_MAX_NAME_LENGTH = 28
 
 
 @contextmanager
 def chart(file: Path, width: float = 7, height: float = 4.5) -> Iterator[Figure]:
-    """A figure to draw on, which is then saved."""
+    """Yield a figure of this size in inches, and save it to `file` when the block ends."""
     style = {
-        "text.parse_math": False,
+        "text.parse_math": False,  # A class name may contain dollar signs.
         "font.size": 9,
         "axes.spines.top": False,
         "axes.spines.right": False,
     }
     with matplotlib.rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type]
-        warnings.filterwarnings("ignore", "Glyph")
+        warnings.filterwarnings("ignore", "Glyph")  # The font lacks some scripts.
         figure = Figure((width, height), dpi=100, layout="constrained")
         yield figure
         figure.savefig(file)
 
 
-def short(name: str) -> str:
-    """A leading space keeps a name that starts with an underscore in a legend."""
-    return " " + printable(name if len(name) <= _MAX_TEXT else f"{name[: _MAX_TEXT - 1]}…")
+def display_name(name: str) -> str:
+    """Shorten a name. The leading space stops legends from hiding one that starts with "_"."""
+    is_long = len(name) > _MAX_NAME_LENGTH
+    return " " + printable(f"{name[: _MAX_NAME_LENGTH - 1]}…" if is_long else name)
 
 
 @contextmanager
 def never_failing(what: str) -> Iterator[None]:
-    """A picture is not worth a run."""
+    """Turn any error in the block into a warning, so that a plot never fails a run."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Training curves, of one run and of several."""
+"""Training curves for one run, or for several runs overlaid."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from halfstep.visualization.charts import chart, short
+from halfstep.visualization.charts import chart, display_name
 
-Rows = Sequence[Mapping[str, Any]]  # as in metrics.jsonl
-_MAX_POINTS = 200
+Rows = Sequence[Mapping[str, Any]]  # The rows of metrics.jsonl.
+_MAX_POINTS = 200  # A longer loss curve is averaged down to this many.
 
 
-def draw_curves(rows: Rows, releases: Sequence[float], resumes: Sequence[int], file: Path) -> None:
+def draw_curves(rows: Rows, unfreezes: Sequence[float], resumes: Sequence[int], file: Path) -> None:
+    """Plot one run, and mark the steps at which it unfroze weights or was resumed."""
     names = list(dict.fromkeys(name for row in rows for name in row))
-    parts = [name for name in names if name.startswith("loss/")]
+    loss_terms = [name for name in names if name.startswith("loss/")]
     panels = {
-        "Loss": ["loss", *(parts if len(parts) > 1 else []), "val/loss"],
+        "Loss": ["loss", *(loss_terms if len(loss_terms) > 1 else []), "val/loss"],
         "Validation": [name for name in names if name.startswith("val/") and name != "val/loss"],
         "Learning rate": ["lr"],
         "Loss scale": ["loss_scale"],
@@ -26,15 +27,10 @@ def draw_curves(rows: Rows, releases: Sequence[float], resumes: Sequence[int], f
         for axes, (title, shown) in zip(figure.subplots(2, 2).flat, panels.items(), strict=True):
             for name in shown:
                 _plot(axes, rows, name, name.replace("val/loss", "validation").rpartition("/")[2])
-            for marks, label, style in ((releases, "unfreeze", "--"), (resumes, "resume", ":")):
-                for place, step in enumerate(marks):
-                    axes.axvline(
-                        step,
-                        color="grey",
-                        linestyle=style,
-                        linewidth=1,
-                        label=None if place else label,
-                    )
+            for steps, label, style in ((unfreezes, "unfreeze", "--"), (resumes, "resume", ":")):
+                for index, step in enumerate(steps):
+                    legend = None if index else label
+                    axes.axvline(step, color="grey", linestyle=style, linewidth=1, label=legend)
             axes.set(title=title, xlabel="step")
             if title == "Loss scale":
                 axes.set_yscale("log", base=2)
@@ -44,15 +40,15 @@ def draw_curves(rows: Rows, releases: Sequence[float], resumes: Sequence[int], f
 
 
 def draw_overlaid_curves(runs: Mapping[str, Rows], file: Path) -> None:
-    """The loss, and the metric that picks each run's best checkpoint."""
+    """Plot each run's loss, and the validation metric that picks its best checkpoint."""
     with chart(file, 12, 4.5) as figure:
         losses, scores = figure.subplots(1, 2)
         metrics = set()
-        for place, (run, rows) in enumerate(runs.items()):
+        for index, (run, rows) in enumerate(runs.items()):
             metric = next((name for row in rows for name in row if name.startswith("val/")), "")
             metrics.add(metric.removeprefix("val/"))
-            style = {"color": f"C{place % 10}", "linestyle": ("-", "--", ":")[place // 10 % 3]}
-            _plot(losses, rows, "loss", short(run), **style)
+            style = {"color": f"C{index % 10}", "linestyle": ("-", "--", ":")[index // 10 % 3]}
+            _plot(losses, rows, "loss", display_name(run), **style)
             _plot(scores, rows, metric, None, **style)
         losses.set(title="Loss", xlabel="step")
         scores.set(title=f"Validation {', '.join(sorted(metrics - {''}))}", xlabel="step")

@@ -1,4 +1,4 @@
-"""A dataset at a glance: labelled samples, and the sizes of its boxes."""
+"""Plots of a dataset: labelled samples, and the sizes of its boxes."""
 
 from pathlib import Path
 
@@ -8,26 +8,22 @@ from PIL import Image
 from halfstep.data.dataset import CROWD, DIFFICULT, DetectionDataset, Split
 from halfstep.data.image_files import Size
 from halfstep.data.image_sets import ImageDataset, ImageSplit
-from halfstep.visualization.charts import MAX_SERIES, chart, never_failing, short
-from halfstep.visualization.drawing import Label, draw_labels, sheet
+from halfstep.visualization.charts import MAX_SERIES, chart, display_name, never_failing
+from halfstep.visualization.drawing import Label, draw_labels, save_grid
 
 _SAMPLES = 12
-_MAX_POINTS = 3_000  # a class
+_MAX_POINTS_PER_CLASS = 3_000
 _KIND_SUFFIXES = {CROWD: " (crowd)", DIFFICULT: " (difficult)"}
 
 
 def draw_dataset(dataset: DetectionDataset | ImageDataset, folder: Path) -> list[str]:
-    """Returns the names of the files written."""
+    """Draw the training split into `folder`, and return the names of the files written."""
     written, split = [], dataset.train
     with never_failing("the samples"):
         indices = sorted(set(np.linspace(0, len(split) - 1, _SAMPLES).astype(int).tolist()))
-        tiles = [
-            labelled_image(split, at, ground_truth_labels(split, at, dataset.classes), 400)
-            for at in indices
-        ]
-        sheet(tiles, 4, [image_name(split, at) for at in indices]).save(
-            folder / "samples.jpg", quality=90
-        )
+        tiles = [draw_sample(split, i, dataset.classes, 400) for i in indices]
+        names = [image_name(split, i) for i in indices]
+        save_grid(tiles, 4, folder / "samples.jpg", names, quality=90)
         written.append("samples.jpg")
     if isinstance(split, Split):
         with never_failing("the box sizes"):
@@ -41,55 +37,42 @@ def image_name(split: Split | ImageSplit, index: int) -> str:
     return path.name if path else f"image {index}"
 
 
-def ground_truth_labels(split: Split | ImageSplit, index: int, classes: list[str]) -> list[Label]:
-    if isinstance(split, ImageSplit):
-        return [Label(classes[label], label) for label in [int(split.labels[index])] if classes]
-    rows = zip(*(column.tolist() for column in split.objects(index)), strict=True)
-    return [
-        Label(classes[label] + _KIND_SUFFIXES.get(kind, ""), label, box)
-        for box, label, kind in rows
-    ]
-
-
-def labelled_image(
-    split: Split | ImageSplit, index: int, labels: list[Label], long_side: int
+def draw_sample(
+    split: Split | ImageSplit,
+    index: int,
+    classes: list[str],
+    long_side: int,
+    predictions: list[Label] | None = None,
 ) -> Image.Image:
-    return draw_labels(
-        split.images.read(index, Size(*split.sizes[index].tolist())), labels, long_side
-    )
+    """Draw one image with `predictions`, or with its ground truth if they are None."""
+    labels = _ground_truth(split, index, classes) if predictions is None else predictions
+    image = split.images.read(index, Size(*split.sizes[index].tolist()))
+    return draw_labels(image, labels, long_side)
+
+
+def _ground_truth(split: Split | ImageSplit, index: int, classes: list[str]) -> list[Label]:
+    if isinstance(split, ImageSplit):
+        label = int(split.labels[index])
+        return [Label(classes[label], label)] if classes else []
+    rows = zip(*(column.tolist() for column in split.objects(index)), strict=True)
+    return [Label(classes[i] + _KIND_SUFFIXES.get(kind, ""), i, box) for box, i, kind in rows]
 
 
 def _draw_box_sizes(split: Split, classes: list[str], file: Path) -> None:
     boxes, labels, _ = split.all_objects
-    longest = np.repeat(split.sizes.max(axis=1), np.diff(split.offsets))
-    shares = 100 * (boxes[:, 2:] - boxes[:, :2]) / longest[:, None]
-    commonest = [
-        at for at in np.argsort(-np.bincount(labels), kind="stable") if (labels == at).any()
-    ]
+    long_sides = np.repeat(split.sizes.max(axis=1), np.diff(split.offsets))
+    sizes = 100 * (boxes[:, 2:] - boxes[:, :2]) / long_sides[:, None]
+    counts = np.bincount(labels)
+    by_frequency = [label for label in np.argsort(-counts, kind="stable") if counts[label]]
     with chart(file, 7, 5.5) as figure:
         axes = figure.subplots()
-        for label in commonest[:MAX_SERIES]:
-            points = shares[labels == label]
-            axes.scatter(
-                points[:_MAX_POINTS, 0],
-                points[:_MAX_POINTS, 1],
-                s=8,
-                alpha=0.5,
-                label=f"{short(classes[label])} ({len(points):,})",
-            )
-        if len(rest := shares[np.isin(labels, commonest[MAX_SERIES:])]):
-            axes.scatter(
-                rest[:_MAX_POINTS, 0],
-                rest[:_MAX_POINTS, 1],
-                s=6,
-                color="lightgrey",
-                zorder=0,
-                label="other classes",
-            )
-        axes.set(
-            title="Training boxes, in % of their image's longest side",
-            xlabel="width",
-            ylabel="height",
-        )
-        axes.set(xlim=(0, None), ylim=(0, None))
+        for label in by_frequency[:MAX_SERIES]:
+            widths, heights = sizes[labels == label][:_MAX_POINTS_PER_CLASS].T
+            name = f"{display_name(classes[label])} ({counts[label]:,})"
+            axes.scatter(widths, heights, s=8, alpha=0.5, label=name)
+        if rare := by_frequency[MAX_SERIES:]:
+            widths, heights = sizes[np.isin(labels, rare)][:_MAX_POINTS_PER_CLASS].T
+            axes.scatter(widths, heights, s=6, color="lightgrey", zorder=0, label="other classes")
+        axes.set_title("Training boxes, in % of their image's longest side")
+        axes.set(xlabel="width", ylabel="height", xlim=(0, None), ylim=(0, None))
         figure.legend(loc="outside right upper", frameon=False, markerscale=2)

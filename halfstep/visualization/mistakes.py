@@ -1,5 +1,7 @@
-"""What a model gets right and wrong on the validation data, in one form for every family."""
+"""Error analysis of validation outputs, in one form for detectors and classifiers."""
 
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -13,115 +15,105 @@ from halfstep.models.boxes import iou
 from halfstep.models.detector import Detections
 from halfstep.visualization.drawing import Label
 
-MAX_IMAGES = 1_000  # of a detection set, evenly spaced, to keep the drawing quick
+_MAX_IMAGES = 1_000  # A larger detection set is sampled evenly, to keep plotting quick.
 _MATCH_IOU = 0.5
+_UNMATCHED = -1
 
 Curve = tuple[NDArray[np.float64], NDArray[np.float64]]  # recall, precision
 
 
 class Mistakes(NamedTuple):
-    predictions: dict[int, list[Label]]  # by image
-    badness: dict[int, float]  # by image
-    curves: dict[int, Curve]  # by class
-    confusion: NDArray[np.int64]  # truth by prediction; a detector's has background last
-    condition: str  # under which the confusion was counted
+    predictions: dict[int, list[Label]]  # By image.
+    errors: dict[int, float]  # By image; higher is worse.
+    curves: dict[int, Curve]  # By class.
+    confusion: NDArray[np.int64]  # Rows are ground truth. A detector's last class is background.
+    condition: str  # Which predictions the confusion matrix counts, for its title.
 
 
 def detection_mistakes(
-    split: Split, classes: Sequence[str], found: Mapping[int, Detections]
+    split: Split, classes: Sequence[str], detections: Mapping[int, Detections]
 ) -> Mistakes:
-    images = sorted(found)[:: -(-len(found) // MAX_IMAGES)]
-    rows, truths = [], np.zeros(len(classes), np.int64)
-    for image in images:
-        objects, guesses = split.objects(image), found[image]
-        np.add.at(truths, objects.labels[objects.kinds == NORMAL], 1)
-        overlaps = _overlaps(guesses.boxes, objects.boxes) * (
-            guesses.labels.numpy()[:, None] == objects.labels
-        )
-        for score, label, truth in zip(
-            guesses.scores.tolist(), guesses.labels.tolist(), _pair(overlaps), strict=True
-        ):
-            if truth < 0 or objects.kinds[truth] == NORMAL:
-                rows.append((score, label, truth >= 0))
-    scores, labels, hits = np.array(sorted(rows, reverse=True), np.float64).reshape(-1, 3).T
-    curves = {
-        label: _curve(hits[labels == label], count)
-        for label, count in enumerate(truths.tolist())
-        if count
-    }
-    f1 = 2 * hits.cumsum() / (np.arange(1, len(hits) + 1) + truths.sum())
-    threshold = float(scores[f1.argmax()]) if hits.any() else 0.25
-
+    """Count errors at the score threshold with the best F1, ignoring crowd and difficult boxes."""
+    images = sorted(detections)[:: math.ceil(len(detections) / _MAX_IMAGES)]
+    curves, threshold = _curves_and_threshold(split, {image: detections[image] for image in images})
     background = len(classes)
     confusion = np.zeros((background + 1, background + 1), np.int64)
-    predictions, badness = {}, {}
+    predictions, errors = {}, {}
     for image in images:
-        objects = split.objects(image)
-        boxes, kept_scores, kept = (
-            column[found[image].scores >= threshold] for column in found[image]
-        )
-        predictions[image] = [
-            Label(classes[at], at, box, score)
-            for box, score, at in zip(
-                boxes.tolist(), kept_scores.tolist(), kept.tolist(), strict=True
-            )
-        ]
-        paired = _pair(_overlaps(boxes, objects.boxes))
+        objects, is_kept = split.objects(image), detections[image].scores >= threshold
+        boxes, scores, labels = (column[is_kept] for column in detections[image])
+        rows = zip(boxes.tolist(), scores.tolist(), labels.tolist(), strict=True)
+        predictions[image] = [Label(classes[i], i, box, score) for box, score, i in rows]
+        # Matching ignores the class here, so that a wrong class shows as a confusion.
+        matches = _match(_ious(boxes, objects.boxes))
         pairs = [
-            (background if truth < 0 else objects.labels[truth], label)
-            for truth, label in zip(paired, kept.tolist(), strict=True)
-            if truth < 0 or objects.kinds[truth] == NORMAL
+            (background if match == _UNMATCHED else objects.labels[match], label)
+            for match, label in zip(matches, labels.tolist(), strict=True)
+            if match == _UNMATCHED or objects.kinds[match] == NORMAL
         ]
-        pairs += [
-            (label, background)
-            for at, label in enumerate(objects.labels)
-            if at not in paired and objects.kinds[at] == NORMAL
-        ]
+        missed = np.setdiff1d(np.flatnonzero(objects.kinds == NORMAL), matches)
+        pairs += [(label, background) for label in objects.labels[missed]]
         for pair in pairs:
             confusion[pair] += 1
-        badness[image] = float(sum(truth != guess for truth, guess in pairs))
-    return Mistakes(
-        predictions, badness, curves, confusion, f"IoU 0.5, score ≥ {threshold:.2f} (best F1)"
-    )
+        errors[image] = float(sum(actual != predicted for actual, predicted in pairs))
+    condition = f"IoU {_MATCH_IOU}, score ≥ {threshold:.2f} (best F1)"
+    return Mistakes(predictions, errors, curves, confusion, condition)
 
 
-def class_mistakes(
-    classes: Sequence[str], indices: Tensor, labels: Tensor, guesses: Tensor, scores: Tensor
+def classification_mistakes(
+    classes: Sequence[str], indices: Tensor, labels: Tensor, top_classes: Tensor, scores: Tensor
 ) -> Mistakes:
-    """From each image's (N, k) likeliest classes and their scores."""
+    """`indices` and `labels` are (N,). `top_classes` and `scores` are (N, k), best first."""
     confusion = np.zeros((len(classes), len(classes)), np.int64)
-    np.add.at(confusion, (labels.numpy(), guesses[:, 0].numpy()), 1)
-    is_right = guesses == labels[:, None]
+    np.add.at(confusion, (labels.numpy(), top_classes[:, 0].numpy()), 1)
+    is_correct = top_classes == labels[:, None]
     order = scores.flatten().argsort(descending=True, stable=True)
-    ranked, hits = guesses.flatten()[order], is_right.flatten()[order]
+    ranked, hits = top_classes.flatten()[order], is_correct.flatten()[order]
     curves = {
         label: _curve(hits[ranked == label].numpy(), int((labels == label).sum()))
         for label in labels.unique().tolist()
     }
-    firsts = zip(indices.tolist(), guesses[:, 0].tolist(), scores[:, 0].tolist(), strict=True)
-    predictions = {
-        image: [Label(classes[label], label, None, score)] for image, label, score in firsts
-    }
-    badness = dict(
-        zip(indices.tolist(), (1 - (scores * is_right).sum(dim=1)).tolist(), strict=True)
-    )
-    return Mistakes(predictions, badness, curves, confusion, "the likeliest class")
+    top1 = zip(indices.tolist(), top_classes[:, 0].tolist(), scores[:, 0].tolist(), strict=True)
+    predictions = {image: [Label(classes[i], i, None, score)] for image, i, score in top1}
+    errors = dict(zip(predictions, (1 - (scores * is_correct).sum(dim=1)).tolist(), strict=True))
+    return Mistakes(predictions, errors, curves, confusion, "the top-1 class")
 
 
-def _overlaps(boxes: Tensor, truths: NDArray[np.float32]) -> NDArray[np.float32]:
-    return iou(boxes[:, None], torch.from_numpy(truths)).numpy()
+def _curves_and_threshold(
+    split: Split, detections: Mapping[int, Detections]
+) -> tuple[dict[int, Curve], float]:
+    """Return each class's precision-recall curve, and the score threshold with the best F1."""
+    rows, counts = [], Counter[int]()
+    for image, found in detections.items():
+        objects = split.objects(image)
+        counts.update(objects.labels[objects.kinds == NORMAL].tolist())
+        is_same_class = found.labels.numpy()[:, None] == objects.labels
+        matches = _match(_ious(found.boxes, objects.boxes) * is_same_class)
+        scored = zip(found.scores.tolist(), found.labels.tolist(), matches, strict=True)
+        for score, label, match in scored:
+            if match == _UNMATCHED or objects.kinds[match] == NORMAL:
+                rows.append((score, label, match != _UNMATCHED))
+    scores, labels, hits = np.array(sorted(rows, reverse=True), np.float64).reshape(-1, 3).T
+    curves = {label: _curve(hits[labels == label], counts[label]) for label in sorted(counts)}
+    f1 = 2 * hits.cumsum() / (np.arange(1, len(hits) + 1) + counts.total())
+    return curves, float(scores[f1.argmax()]) if hits.any() else 0.25
 
 
-def _pair(overlaps: NDArray[np.float32]) -> list[int]:
-    """For each detection, best first, the free truth that it overlaps most; or -1."""
-    paired = [-1] * len(overlaps)
-    for row in np.flatnonzero(overlaps.max(axis=1, initial=0) >= _MATCH_IOU):
-        if overlaps[row, truth := int(overlaps[row].argmax())] >= _MATCH_IOU:
-            paired[row], overlaps[:, truth] = truth, 0
-    return paired
+def _ious(boxes: Tensor, ground_truth: NDArray[np.float32]) -> NDArray[np.float32]:
+    return iou(boxes[:, None], torch.from_numpy(ground_truth)).numpy()
 
 
-def _curve(hits: NDArray[np.generic], truths: int) -> Curve:
-    found = np.cumsum(hits, dtype=np.float64)
-    precision = found / np.arange(1, len(found) + 1)
-    return found / truths, np.maximum.accumulate(precision[::-1])[::-1]
+def _match(ious: NDArray[np.float32]) -> list[int]:
+    """Greedily give each row (a detection, best first) the unmatched column with the best IoU."""
+    matches = [_UNMATCHED] * len(ious)
+    for row in np.flatnonzero(ious.max(axis=1, initial=0) >= _MATCH_IOU):
+        if ious[row, column := int(ious[row].argmax())] >= _MATCH_IOU:
+            matches[row], ious[:, column] = column, 0
+    return matches
+
+
+def _curve(hits: NDArray[np.generic], positives: int) -> Curve:
+    """Return recall and interpolated precision, given whether each ranked prediction is a hit."""
+    true_positives = np.cumsum(hits, dtype=np.float64)
+    precision = true_positives / np.arange(1, len(hits) + 1)
+    return true_positives / positives, np.maximum.accumulate(precision[::-1])[::-1]

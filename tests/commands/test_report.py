@@ -83,7 +83,7 @@ def test_the_confusion_counts_hits_misses_and_wrong_classes():
     counts = np.diff(dataset.val.offsets)
     assert mistakes.confusion.trace() == counts[2:].sum()
     assert mistakes.confusion[:, -1].sum() == counts[1]
-    assert list(mistakes.badness.values()) == [*counts[:2], 0, 0, 0, 0]
+    assert list(mistakes.errors.values()) == [*counts[:2], 0, 0, 0, 0]
 
 
 def test_profile_reports_each_phase_and_writes_a_trace(halfstep):
