@@ -13,18 +13,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import halfstep
 from benchmarks.measuring import Bench, Row, in_turn, run_module, seconds_of
-from halfstep.commands.assembly import build_plan, build_updater
-from halfstep.commands.families import prepare_workload
-from halfstep.commands.train import set_up_hardware
 from halfstep.config.arguments import parse_arguments
-from halfstep.config.request import read_request
-from halfstep.config.section import chosen
-from halfstep.data.loader import load_batches
+from halfstep.config.request import read_config
 from halfstep.engine.checkpoint.folder import CheckpointFolder
 from halfstep.engine.checkpoint.saver import CheckpointSaver, SavePolicy
 from halfstep.engine.logging.metrics_log import MetricsLog, read_rows
 from halfstep.engine.progress import Progress
 from halfstep.engine.update import Updater
+from halfstep.training.builders import build_plan, build_updater
+from halfstep.training.setup import set_up_run
 
 _FEW_IMAGES = ("data.generated.train_images=64", "data.generated.val_images=8")
 _MATRIX_SIDES, _FLOPS_PER_SIZE = (512, 1024, 2048, 3072), 6e10
@@ -39,12 +36,11 @@ def _updating(bench: Bench, *keys: str) -> tuple[Updater, Callable[[], float]]:
         *keys,
         *bench.pick((), ["image_size=32"]),
     ]
-    config = chosen(read_request(parse_arguments(typed)).new_run)
-    set_up_hardware(config)
-    workload = prepare_workload(config)
-    updater = build_updater(config, workload.model, build_plan(config, workload.order))
+    setup = set_up_run(read_config(parse_arguments(typed)))
+    config = setup.config
+    updater = build_updater(config, setup.model, build_plan(config, setup.order))
     (batch,), steps = (
-        load_batches(workload.training, range(1), workers=0, device=updater.device),
+        load_batches(setup.data.training, range(1), workers=0, device=updater.device),
         count(),
     )
     for step in (next(steps), next(steps)):

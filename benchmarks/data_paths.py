@@ -18,35 +18,25 @@ from pycocotools.cocoeval import COCOeval
 from benchmarks.generated_files import write_coco_index
 from benchmarks.measuring import Bench, Row, in_turn, run_module, seconds_of
 from benchmarks.plain_parts import moco_transform
-from halfstep.commands.families import prepare_workload
 from halfstep.config.arguments import parse_arguments
-from halfstep.config.request import read_request
-from halfstep.config.section import chosen
+from halfstep.config.request import read_config
 from halfstep.data.dataset import ImageFiles, Objects, Split
 from halfstep.data.image_files import Size
 from halfstep.data.loader import load_batches
 from halfstep.data.readers.detection import Source, read_detection
 from halfstep.models.average_precision import average_precision
 from halfstep.models.detector import Detections
+from halfstep.training.setup import set_up_run
 
 _CPU = torch.device("cpu")
 _COCO_IMAGES, _COCO_CLASSES = 118_000, 80
 
 
 def augmenting(bench: Bench) -> Iterator[Row]:
-    config = chosen(
-        read_request(
-            parse_arguments(
-                ["model=moco", "batch_size=256", "device=cpu", "data.generated.train_images=256"]
-            )
-        ).new_run
-    )
-    workload, transform, steps = (
-        prepare_workload(config),
-        moco_transform(32),
-        range(bench.pick(4, 1)),
-    )
-    images = [chosen(workload.dataset).train.images.read(at, Size(1, 1)) for at in range(256)]
+    keys = ["model=moco", "batch_size=256", "device=cpu", "data.generated.train_images=256"]
+    setup = set_up_run(read_config(parse_arguments(keys)))
+    transform, steps = moco_transform(32), range(bench.pick(4, 1))
+    images = [setup.dataset.splits["train"].images.read(at, Size(1, 1)) for at in range(256)]
 
     def views_per_cpu_second(make: Callable[[], object]) -> float:
         start = time.process_time()
@@ -59,7 +49,7 @@ def augmenting(bench: Bench) -> Iterator[Row]:
         bench.pick(5, 1),
         partial(
             views_per_cpu_second,
-            lambda: list(load_batches(workload.training, steps, workers=0, device=_CPU)),
+            lambda: list(load_batches(setup.data.training, steps, workers=0, device=_CPU)),
         ),
         partial(
             views_per_cpu_second, lambda: [transform(image) for image in images * 2 * len(steps)]
@@ -173,10 +163,10 @@ def _workers_memory(root: str) -> list[float]:
         "data.cache=false",
         f"data.root={root}",
     ]
-    workload = prepare_workload(chosen(read_request(parse_arguments(keys)).new_run))
-    steps, readings = workload.order.steps_per_epoch, []
+    setup = set_up_run(read_config(parse_arguments(keys)))
+    steps, readings = setup.order.steps_per_epoch, []
     for step, _ in enumerate(
-        load_batches(workload.training, range(steps + 8), workers=2, device=_CPU)
+        load_batches(setup.data.training, range(steps + 8), workers=2, device=_CPU)
     ):
         if step in (steps // 10, steps):
             lines = [

@@ -21,16 +21,15 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.ops import FrozenBatchNorm2d
 from torchvision.transforms import v2
 
-from halfstep.commands.families import prepare_workload
 from halfstep.config.arguments import parse_arguments
-from halfstep.config.models import FasterRcnnSettings
-from halfstep.config.request import read_request
-from halfstep.config.section import chosen
+from halfstep.config.request import read_config
 from halfstep.data.batches import NO_OBJECT
 from halfstep.data.dataset import Split
 from halfstep.data.image_files import Size
 from halfstep.data.image_sets import ImageSplit
 from halfstep.engine.device import choose_device
+from halfstep.tasks.images import image_size
+from halfstep.training.setup import set_up_run
 
 
 class Parts(NamedTuple):
@@ -112,14 +111,14 @@ def _collate_boxes(samples: list[tuple[Tensor, dict[str, Tensor]]]) -> dict[str,
 
 def build_parts(keys: list[str]) -> Parts:
     """For halfstep's own keys, so that both sides get the same recipe."""
-    config = chosen(read_request(parse_arguments([*keys, "data.cache=false"])).new_run)
-    workload, device = prepare_workload(config), choose_device(config.device)
+    setup = set_up_run(read_config(parse_arguments([*keys, "data.cache=false"])))
+    config, device = setup.config, choose_device(setup.config.device)
     carried: list[Tensor] = []
-    model: Any = workload.model
-    split = chosen(workload.dataset).train
-    if isinstance(config.model, FasterRcnnSettings):
+    model: Any = setup.model
+    split = setup.dataset.splits["train"]
+    if config.model.name == "faster_rcnn":
         model = _torchvisions(
-            config.model, len(workload.facts["classes"]), workload.facts["canvas"]
+            config.model, len(setup.metadata["classes"]), setup.metadata["canvas"]
         )
 
     def loss(batch: dict[str, Tensor]) -> Tensor:
@@ -144,13 +143,13 @@ def build_parts(keys: list[str]) -> Parts:
         config.workers or 0,
     )
     if isinstance(split, ImageSplit):
-        dataset: Dataset[Any] = _TwoViews(split, chosen(config.image_size))
+        dataset: Dataset[Any] = _TwoViews(split, image_size(config))
         optimizer: torch.optim.Optimizer = torch.optim.SGD(
             weights, 0.01, 0.9, weight_decay=5e-4, fused=True
         )
     else:
         dataset = _Boxes(
-            split, workload.facts["canvas"]["height"], workload.facts["canvas"]["width"]
+            split, setup.metadata["canvas"]["height"], setup.metadata["canvas"]["width"]
         )
         optimizer = torch.optim.AdamW(weights, 1e-4, fused=True)
     collate: Any = default_collate if isinstance(split, ImageSplit) else _collate_boxes
@@ -173,8 +172,8 @@ def build_parts(keys: list[str]) -> Parts:
     )
 
 
-def _torchvisions(settings: FasterRcnnSettings, classes: int, canvas: dict[str, int]) -> Any:
-    sizes, sides = chosen(settings.anchor_sizes), (canvas["width"], canvas["height"])
+def _torchvisions(settings: Any, classes: int, canvas: dict[str, int]) -> Any:
+    sizes, sides = settings.anchor_sizes, (canvas["width"], canvas["height"])
     norm = nn.BatchNorm2d if settings.norm == "live" else FrozenBatchNorm2d
     backbone = resnet_fpn_backbone(
         backbone_name=settings.backbone,
@@ -191,7 +190,7 @@ def _torchvisions(settings: FasterRcnnSettings, classes: int, canvas: dict[str, 
         rpn_anchor_generator=AnchorGenerator(
             [(size,) for size in sizes], [(0.5, 1, 2)] * len(sizes)
         ),
-        rpn_pre_nms_top_n_train=max(1000, chosen(settings.train_proposals)),
+        rpn_pre_nms_top_n_train=max(1000, settings.train_proposals),
         rpn_post_nms_top_n_train=settings.train_proposals,
         box_batch_size_per_image=settings.sampled_rois,
     )

@@ -1,4 +1,5 @@
-# The groups and their default choices. `halfstep train --help` lists every key.
+# The groups, their default options, and the keys that belong to no group.
+# `halfstep train --help` describes every key.
 defaults:
   - _self_
   - data: detection
@@ -11,7 +12,29 @@ defaults:
   - model: yolov3 # after the groups whose defaults a model overrides
   - experiment: null
 
-# Null is chosen once the data is known, and saved with the run.
+seed: 0
+device: auto
+devices: 1
+compile: auto # on a GPU, for runs of at least 20,000 steps
+deterministic: false
+evaluate_at_start: false
+plots: true
+profile: false
+ema:
+  enabled: true
+  horizon_steps: null # a twentieth of the run
+
+# These are chosen once the data is known, and saved with the run.
 epochs: null
 batch_size: null
 image_size: null
+evaluate_every_epochs: null
+log_every_steps: null
+workers: null
+
+# These are off until you set them.
+weights: null
+weights_part: null
+resume: null
+run_dir: null
+stop_after: null

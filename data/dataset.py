@@ -69,6 +69,7 @@ class Split:
     sizes: NDArray[np.int64]  # (N, 2): width, height
     all_objects: Objects
     offsets: NDArray[np.int64]  # (N + 1,): where each image's objects start
+    has_boxes = True
 
     @classmethod
     def gather(cls, images: ImageSource, sizes: Sequence[Size], objects: Sequence[Objects]) -> Self:
@@ -78,6 +79,10 @@ class Split:
 
     def __len__(self) -> int:
         return len(self.sizes)
+
+    @property
+    def labels(self) -> NDArray[np.int64]:
+        return self.all_objects.labels
 
     def objects(self, index: int) -> Objects:
         return self.all_objects.select(slice(self.offsets[index], self.offsets[index + 1]))

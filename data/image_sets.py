@@ -17,6 +17,7 @@ class ImageSplit:
     images: ImageSource
     sizes: NDArray[np.int64]  # (N, 2): width, height
     labels: NDArray[np.int64]  # (N,); zeros where there are no classes
+    has_boxes = False
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -26,7 +26,7 @@ def in_lockstep(
     The processes synchronise before each round, so that a failure is noticed within one batch.
     `must_stop`, if given, does that synchronisation, and must give every process the same answer.
     """
-    synchronise = must_stop or (lambda: processes.all_reduce_max(0))
+    synchronise = must_stop or (lambda: bool(processes.all_reduce_max(0)))
     for first in range(0, total, processes.world_size):
         number = first + processes.rank
         batch = next(batches) if number < total else None

@@ -17,11 +17,11 @@ if not (_package / "engine").is_dir():
 
 if TYPE_CHECKING:
     from halfstep.api import Predictor, Result, fit, load, train
-    from halfstep.commands.inference import Prediction
     from halfstep.engine.contract import Losses, Model
     from halfstep.errors import InputError, RunError
     from halfstep.models.classifier.base import ImageClassifier
     from halfstep.models.detector import Detector
+    from halfstep.tasks.base import Prediction
 
 __all__ = [
     "Detector",
@@ -40,7 +40,7 @@ __all__ = [
 _MODULES = {
     "Detector": "models.detector",
     "ImageClassifier": "models.classifier.base",
-    "Prediction": "commands.inference",
+    "Prediction": "tasks.base",
     **dict.fromkeys(("Losses", "Model"), "engine.contract"),
     **dict.fromkeys(("InputError", "RunError"), "errors"),
 }

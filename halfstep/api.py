@@ -3,26 +3,23 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from PIL import Image
 
-from halfstep.commands.families import prepare_workload
-from halfstep.commands.fitting import prepare_own
-from halfstep.commands.inference import Prediction, predict_images
-from halfstep.commands.run import Ending
-from halfstep.commands.train import carry_out
-from halfstep.commands.trained import Trained, load_trained
 from halfstep.config.arguments import parse_arguments
 from halfstep.config.request import read_fit_request, read_request
-from halfstep.config.section import chosen
 from halfstep.config.tools import UsesModel, read_tool_config
 from halfstep.engine.checkpoint.run_files import read_summary
 from halfstep.engine.contract import Model
 from halfstep.errors import InputError, RunError
+from halfstep.inference.loading import load_model
+from halfstep.inference.prediction import predict_images
+from halfstep.tasks.base import LoadedModel, Prediction
+from halfstep.tasks.custom import CustomTask, SampleDataset
 from halfstep.terminal import messages_on_console
+from halfstep.training.run import RunResult, run_training
 
 StrPath = str | os.PathLike[str]
 
@@ -40,12 +37,12 @@ class Result:
 class Predictor:
     """A trained model with its preprocessing. Get one from `load`."""
 
-    def __init__(self, trained: Trained) -> None:
-        self._trained = trained
+    def __init__(self, trained: LoadedModel[Any]) -> None:
+        self._loaded = trained
 
     @property
     def classes(self) -> list[str]:
-        return self._trained.classes
+        return self._loaded.classes
 
     def predict(
         self,
@@ -62,7 +59,7 @@ class Predictor:
             for at, each in enumerate(images)
         }
         found = {}
-        for name, predictions in predict_images(self._trained, named, batch_size, min_score):
+        for name, predictions in predict_images(self._loaded, named, batch_size, min_score):
             if isinstance(predictions, InputError):
                 raise predictions
             found[name] = predictions
@@ -72,13 +69,13 @@ class Predictor:
 def train(*overrides: str) -> Result:
     """Train as `halfstep train` does: `train("model=ssd", "precision=fp16")`."""
     with messages_on_console():
-        return _result(carry_out(read_request(parse_arguments(overrides)), prepare_workload))
+        return _result(run_training(read_request(parse_arguments(overrides))))
 
 
 def fit(model: Model, training: Any, validation: Any = None, *overrides: str) -> Result:
     """Train your own model, in place, on map-style datasets whose samples are dicts of tensors.
 
-    `overrides` are `halfstep train`'s, less `model`, `data` and `devices`. Hydra is not involved.
+    `overrides` are `halfstep train`'s, less `model`, `data` and `devices`.
     """
     if not isinstance(model, Model) or isinstance(validation, str):
         raise InputError(
@@ -86,17 +83,20 @@ def fit(model: Model, training: Any, validation: Any = None, *overrides: str) ->
         )
     with messages_on_console():
         request = read_fit_request(parse_arguments(overrides))
-        return _result(carry_out(request, partial(prepare_own, model, training, validation)))
+        dataset = SampleDataset(
+            {"train": training, "val": [] if validation is None else validation}
+        )
+        return _result(run_training(request, CustomTask(model, dataset)))
 
 
 def load(weights: StrPath, *overrides: str) -> Predictor:
     """Load what `halfstep predict weights=` would, with keys such as `"device=cpu"`."""
     typed = parse_arguments([f"weights={os.fspath(weights)}", *overrides])
-    return Predictor(load_trained(*read_tool_config(typed, UsesModel)))
+    return Predictor(load_model(*read_tool_config(typed, UsesModel)))
 
 
-def _result(ending: Ending) -> Result:
-    summary: Mapping[str, Any] = read_summary(chosen(ending.folder))
-    if ending.status in (1, 2):
+def _result(run: RunResult) -> Result:
+    summary: Mapping[str, Any] = read_summary(run.folder)
+    if run.exit_status in (1, 2):
         raise RunError(summary.get("error", "The run's processes failed; their output says why."))
-    return Result(chosen(ending.folder), summary["status"], summary["step"], summary["metrics"])
+    return Result(run.folder, summary["status"], summary["step"], summary["metrics"])

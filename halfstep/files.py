@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -36,6 +37,10 @@ def cache_folder() -> Path:
 def write_text(target: Path, text: str) -> None:
     with atomic_write(target) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def write_json(target: Path, content: object) -> None:
+    write_text(target, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
 
 def write_csv(target: Path, rows: Iterable[Iterable[str]]) -> None:

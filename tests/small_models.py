@@ -6,14 +6,12 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from halfstep.commands.assembly import build_plan, build_updater
-from halfstep.commands.families import prepare_workload
 from halfstep.config.arguments import parse_arguments
-from halfstep.config.request import read_request
+from halfstep.config.request import read_config
 from halfstep.data.loader import load_batches
 from halfstep.engine.accumulation import Accumulation
 from halfstep.engine.contract import Losses, Model
-from halfstep.engine.device import choose_device, set_up_device, to_device
+from halfstep.engine.device import choose_device, to_device
 from halfstep.engine.distributed.processes import SINGLE_PROCESS
 from halfstep.engine.ema import Ema
 from halfstep.engine.freezing import Freezer
@@ -23,6 +21,8 @@ from halfstep.engine.sam import Sam
 from halfstep.engine.schedule import Schedule
 from halfstep.engine.update import Updater
 from halfstep.models.yolo.architectures import ARCHITECTURES, Conv
+from halfstep.training.builders import build_plan, build_updater
+from halfstep.training.setup import set_up_run
 from tests.support import TINY_RUN
 
 
@@ -137,11 +137,9 @@ def make_updater(
 
 def build_family(family, *keys, device="cpu", processes=SINGLE_PROCESS, steps=2):
     """A family's updater and its first training batches, as the train command builds them."""
-    config = read_request(parse_arguments([*TINY_RUN, *FAMILIES[family], *keys])).new_run
-    device = choose_device(device)
-    config.device = str(device)
-    set_up_device(device, deterministic=True)
-    workload = prepare_workload(config, None, processes)
-    plan = build_plan(config, workload.order)
-    batches = list(load_batches(workload.training, range(steps), workers=0, device=device))
-    return build_updater(config, workload.model, plan, None, processes), batches
+    keys = [*TINY_RUN, *FAMILIES[family], *keys, f"device={device}", "deterministic=true"]
+    setup = set_up_run(read_config(parse_arguments(keys)), None, processes)
+    config, device = setup.config, choose_device(setup.config.device)
+    plan = build_plan(config, setup.order)
+    batches = list(load_batches(setup.data.training, range(steps), workers=0, device=device))
+    return build_updater(config, setup.model, plan, None, processes), batches

@@ -1,1 +1,2 @@
 steps: 1
+auto: false

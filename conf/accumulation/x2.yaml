@@ -1,1 +1,2 @@
 steps: 2
+auto: false

@@ -1,1 +1,2 @@
 steps: 4
+auto: false

@@ -1,1 +1,2 @@
 steps: 8
+auto: false

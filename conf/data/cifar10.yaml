@@ -1,3 +1,6 @@
 # Downloaded by torchvision into data.root, or else ~/.cache/halfstep.
+defaults:
+  - images
+  - _self_
+
 name: cifar10
-root: null

@@ -1,7 +1,14 @@
-# The dataset at data.root; without one, generated shapes.
+# The dataset at data.root, or generated shapes if there is none.
 name: detection
 root: null
+format: auto
 resize: letterbox
+val_fraction: 0.2 # held out if the dataset has no validation split
+skip_bad: false
+accept_changes: false
+cache: null # if the resized images fit in cache_gib
+cache_gib: 4
+generated: {train_images: 400, val_images: 100}
 augment:
   flip: 0.5
   flip_vertical: 0

@@ -1,4 +1,22 @@
-# The class folders, or unlabelled images, at data.root; without one, generated textures.
+# The class folders or unlabelled images at data.root, or generated textures if there is none.
 name: images
 root: null
+val_fraction: 0.2 # held out if the dataset has no validation split
+skip_bad: false
+accept_changes: false
+cache: null # if the resized images fit in cache_gib
+cache_gib: 4
+centre_crop: null # 1 up to 64 px, else 0.875
 generated: {train_images: 1800, val_images: 300}
+augment: # All off. Each model's file turns on what it needs.
+  min_area: 1
+  flip: 0
+  flip_vertical: 0
+  shift: 0
+  jitter: 0
+  brightness: 0
+  contrast: 0
+  saturation: 0
+  hue: 0
+  grey: 0
+  blur: null # 0.5 for MoCo v2 over 64 px, else 0

@@ -1,2 +1,5 @@
 name: backbone
-until_epoch: null # for ever
+until_epoch: null # frozen for the whole run
+stages: []
+lr_factor: 1 # for weights that have been unfrozen
+warmup_steps: null # the schedule's, up to 100

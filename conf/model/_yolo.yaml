@@ -7,5 +7,11 @@ defaults:
 
 model:
   optimizer: adamw
-  lr: {sgd: 0.02, adamw: 0.001}
+  lr: {sgd: 0.02, adamw: 0.001, fine_tuning: 1}
+  loss: ciou
+  multi_scale: false
+  anchors: null # fitted to the training boxes, or a cfg's own
+  scale_xy: null # 2, or that of the initial weights or the cfg
+  nms_iou: 0.5
+  max_detections: 100
   on_own_data: {image_size: 416, batch_size: 8, epochs: 100}

@@ -7,7 +7,8 @@ defaults:
 model:
   name: classifier
   optimizer: adamw
-  lr: {sgd: 0.05, adamw: 0.001}
+  lr: {sgd: 0.05, adamw: 0.001, fine_tuning: 1}
+  label_smoothing: 0.1
   on_own_data: {image_size: 224, batch_size: 32, epochs: 50, backbone: resnet18}
   on_generated_data: {image_size: 32, batch_size: 32, epochs: 2, backbone: resnet18, width: 16}
 data:

@@ -8,6 +8,8 @@ model:
   name: ssd
   optimizer: adamw
   lr: {sgd: 0.01, adamw: 0.003, fine_tuning: 0.25}
+  anchor_sizes: null # fitted to the training boxes
   nms_iou: 0.45
+  max_detections: 100
   on_own_data: {image_size: 512, batch_size: 8, epochs: 100, backbone: mobilenet_v1}
   on_generated_data: {image_size: 128, batch_size: 8, epochs: 6, backbone: mobilenet_v1}

@@ -1,5 +1,7 @@
-# SAM with a perturbation relative to each weight's size, which wants a larger rho.
+# SAM with a perturbation relative to each weight's size, which needs a larger rho.
+defaults:
+  - sam
+  - _self_
+
 name: asam
-base: null # the model's own
 rho: 0.5
-perturb: batch

@@ -1,1 +1,2 @@
 name: constant
+warmup_steps: null # a twentieth of the run, up to 1,000

@@ -1,1 +1,1 @@
-"""The commands: they join a config, a model, its data and the engine. Internal."""
+"""One module per command. Each is given its checked arguments by `cli.py`. Internal."""

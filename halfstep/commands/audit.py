@@ -5,13 +5,9 @@ import math
 import shlex
 from pathlib import Path
 
-from halfstep.commands.families import prepare_workload
-from halfstep.commands.train import set_up_hardware
-from halfstep.commands.workload import Workload
 from halfstep.config.request import TrainRequest
 from halfstep.config.resume import apply_request
-from halfstep.config.schema import TrainConfig
-from halfstep.config.section import chosen
+from halfstep.config.validation import with_values
 from halfstep.data.loader import load_batches
 from halfstep.engine.auditing import FP16_MAX, Auditor, Pass, Setting
 from halfstep.engine.checkpoint.format import Checkpoint
@@ -22,24 +18,22 @@ from halfstep.engine.precision import supports_bf16
 from halfstep.errors import InputError
 from halfstep.models.yolo.weights_file import is_darknet_file
 from halfstep.terminal import table
+from halfstep.training.setup import RunSetup, set_up_run
 
 log = logging.getLogger(__name__)
 
 _BATCHES = 2
 _MAX_ROUNDS = 8
-_LARGEST_SCALE = 2.0**24
+_MAX_SCALE = 2.0**24
 
 
 def audit(request: TrainRequest) -> int:
-    config, workload, step, scale = _prepare(request)
-    device = choose_device(config.device)
-    steps = range(
-        max(0, step - _BATCHES), max(step, _BATCHES)
-    )  # a run's last, which may have failed
-    batches = list(load_batches(workload.training, steps, workers=0, device=device))
-    auditor = Auditor(
-        workload.model, batches, device, chosen(config.accumulation.steps), config.seed
-    )
+    setup, step, scale = _prepare(request)
+    config, device = setup.config, choose_device(setup.config.device)
+    # A run's latest batches are the ones that may have failed.
+    steps = range(max(0, step - _BATCHES), max(step, _BATCHES))
+    batches = list(load_batches(setup.data.training, steps, workers=0, device=device))
+    auditor = Auditor(setup.model, batches, device, config.accumulation.steps, config.seed)
     kept = tuple(config.precision.keep_fp32)
     current = Setting("fp16", kept, scale)
     has_bf16 = supports_bf16(device)
@@ -53,32 +47,24 @@ def audit(request: TrainRequest) -> int:
     return 0
 
 
-def _prepare(request: TrainRequest) -> tuple[TrainConfig, Workload, int, float]:
-    """A run is audited as it stands: its own config, and its latest live weights."""
-    if request.values.get("resume"):
+def _prepare(request: TrainRequest) -> tuple[RunSetup, int, float]:
+    """Also gives the step and loss scale. A run is audited with its config and latest weights."""
+    if request.new_run is None or request.values.get("resume"):
         raise InputError("resume= has no meaning here. Name the run as weights=.")
-    checkpoint = _checkpoint_of(request.values.get("weights"))
-    config = chosen(request.new_run)
-    is_same_model = checkpoint and checkpoint["config"]["model"]["name"] == config.model.name
-    has_other_data = request.values.keys() & {"data.root", "data.annotations", "image_size"}
-    if checkpoint and (is_same_model or "model" not in request.choices):
+    config, checkpoint = request.new_run, _checkpoint_of(request.values.get("weights"))
+    saved_model = checkpoint["config"]["model"]["name"] if checkpoint else None
+    if checkpoint and (saved_model == config.model.name or "model" not in request.choices):
         config = apply_request(checkpoint["config"], request)
-        config.weights = request.values["weights"]
-    if (
-        not checkpoint
-        or has_other_data
-        or checkpoint["config"]["model"]["name"] != config.model.name
-    ):
-        checkpoint = None
-    set_up_hardware(config)
-    workload = prepare_workload(config, checkpoint)
+        config = with_values(config, {"weights": request.values["weights"]})
+    has_other_data = request.values.keys() & {"data.root", "data.annotations", "image_size"}
     scale = config.precision.loss_scale.initial
-    if checkpoint is None:
-        return config, workload, 0, scale
-    workload.model.load_state_dict(checkpoint["model"])
+    if not checkpoint or has_other_data or saved_model != config.model.name:
+        return set_up_run(config), 0, scale
+    setup = set_up_run(config, checkpoint)
+    setup.model.load_state_dict(checkpoint["model"])
     if "loss_scale" in checkpoint and "precision.loss_scale.initial" not in request.values:
         scale = checkpoint["loss_scale"]["value"]
-    return config, workload, checkpoint["step"], scale
+    return setup, checkpoint["step"], scale
 
 
 def _checkpoint_of(source: str | None) -> Checkpoint | None:
@@ -139,9 +125,8 @@ def _verdict(auditor: Auditor, current: Setting, fp16: Pass, bf16: Pass | None) 
     bf16_works = bf16 is not None and bf16.is_healthy
     if remedy is None:
         remedy = Setting("bf16", current.keep_fp32) if bf16_works else Setting("fp32")
-    other = "\nprecision=bf16 also works, on hardware that has it." * (
-        remedy.precision == "fp16" and bf16_works
-    )
+    is_alternative = remedy.precision == "fp16" and bf16_works
+    other = "\nprecision=bf16 also works, on hardware that has it." if is_alternative else ""
     return f"{finding}{other}\nRecommendation: {_as_arguments(remedy, current)}"
 
 
@@ -152,14 +137,12 @@ def _fp16_remedy(auditor: Auditor, setting: Setting, result: Pass) -> Setting | 
             setting = setting._replace(keep_fp32=(*setting.keep_fp32, *more))
             if not more or 3 * len(setting.keep_fp32) > len(result.layers) + 6:
                 return None
-        elif setting.scale < _LARGEST_SCALE:
-            setting = setting._replace(scale=_LARGEST_SCALE)  # An overflow brings it back down.
+        elif setting.scale < _MAX_SCALE:
+            setting = setting._replace(scale=_MAX_SCALE)  # An overflow brings it back down.
         else:
             return None
         if (result := auditor.run(setting)).is_healthy:
-            return (
-                setting._replace(scale=result.scale) if setting.scale == _LARGEST_SCALE else setting
-            )
+            return setting._replace(scale=result.scale) if setting.scale == _MAX_SCALE else setting
     return None
 
 

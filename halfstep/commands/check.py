@@ -1,15 +1,14 @@
 """`halfstep check`: what a dataset holds, and what is wrong with it, before any training."""
 
 import filecmp
-import json
 import logging
 from collections import defaultdict
 from collections.abc import Mapping
 from itertools import combinations
+from pathlib import Path
 
 import numpy as np
 
-from halfstep.commands.reading import read_detection_data, read_image_data
 from halfstep.config.datasets import ImageData
 from halfstep.config.tools import CheckConfig
 from halfstep.data.dataset import DetectionDataset, Split
@@ -17,8 +16,9 @@ from halfstep.data.image_sets import ImageDataset, ImageSplit
 from halfstep.data.readers.class_folders import NoImagesError
 from halfstep.data.readers.detection import NoLabelsError
 from halfstep.engine.checkpoint.run_files import make_report_folder
-from halfstep.errors import InputError, bulleted
-from halfstep.files import write_text
+from halfstep.errors import bulleted
+from halfstep.files import write_json
+from halfstep.tasks.datasets import read_detection_dataset, read_image_dataset
 from halfstep.terminal import table
 from halfstep.visualization.dataset_pictures import draw_dataset
 
@@ -27,19 +27,18 @@ log = logging.getLogger(__name__)
 
 def check(config: CheckConfig) -> int:
     dataset = _read(config)
+    classes = len(dataset.classes)
     counts = {
-        name: _class_counts(split, len(dataset.classes)) for name, split in dataset.splits.items()
-    }
-    has_boxes = isinstance(dataset, DetectionDataset)
-    totals = {
-        name: {"images": len(split), "boxes": sum(counts[name]) * has_boxes}
+        name: np.bincount(split.labels, minlength=classes)[:classes].tolist()
         for name, split in dataset.splits.items()
     }
+    totals = {
+        name: {"images": len(split), "boxes": sum(counts[name]) if split.has_boxes else 0}
+        for name, split in dataset.splits.items()
+    }
+    counted = ["images", "boxes"] if dataset.train.has_boxes else ["images"]
     rows = [["", *totals]]
-    rows += [
-        [what, *(f"{each[what]:,}" for each in totals.values())]
-        for what in ("images", "boxes")[: 1 + has_boxes]
-    ]
+    rows += [[what, *(f"{each[what]:,}" for each in totals.values())] for what in counted]
     rows += [
         [f"  {name}", *(f"{each[at]:,}" for each in counts.values())]
         for at, name in enumerate(dataset.classes)
@@ -71,35 +70,31 @@ def check(config: CheckConfig) -> int:
         "duplicates": duplicates,
         "notes": notes,
     }
-    write_text(folder / "summary.json", json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
+    write_json(folder / "summary.json", summary)
     pictures = draw_dataset(dataset, folder)
     log.info(f"Training can start. Wrote {', '.join(['summary.json', *pictures])} to {folder}")
     return 0
 
 
 def _read(config: CheckConfig) -> DetectionDataset | ImageDataset:
+    """A detection dataset or, where the folder has no box labels, a folder of images."""
     data = config.data
     try:
-        return read_detection_data(data, to_train=True, decode=True)
+        return read_detection_dataset(data, to_train=True, decode=True)
     except NoLabelsError as no_labels:
-        if data.annotations or data.format != "auto":
+        is_folder = Path(data.root or "").expanduser().is_dir()
+        if data.annotations or data.format != "auto" or not is_folder:
             raise
-        shared = data.model_dump(include={"root", "val_fraction", "skip_bad"})
+        images = ImageData(
+            name="images", **data.model_dump(include={"root", "val_fraction", "skip_bad"})
+        )
         try:
-            dataset = read_image_data(
-                ImageData(name="images", **shared), to_train=True, decode=True
-            )
-        except InputError as error:
-            is_unusable = isinstance(error, NoImagesError) or "is a file" in str(error)
-            raise (no_labels if is_unusable else error) from None
+            dataset = read_image_dataset(images, to_train=True, decode=True)
+        except NoImagesError:
+            raise no_labels from None
         if not dataset.classes:
             dataset.notes.append("No labels were found, so only model=moco can train on this.")
         return dataset
-
-
-def _class_counts(split: Split | ImageSplit, classes: int) -> list[int]:
-    labels = split.all_objects.labels if isinstance(split, Split) else split.labels
-    return [int(count) for count in np.bincount(labels, minlength=classes)[:classes]]
 
 
 def _duplicates(splits: Mapping[str, Split | ImageSplit]) -> list[tuple[str, str]]:

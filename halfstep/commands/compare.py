@@ -1,8 +1,7 @@
 """`halfstep compare DIR...`: runs side by side, as a table, a CSV file, curves and HParams."""
 
-import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +9,12 @@ import yaml
 
 from halfstep.config.tools import CompareConfig
 from halfstep.config.validation import flatten
-from halfstep.engine.checkpoint.run_files import make_report_folder, read_summary
-from halfstep.engine.logging.metrics_log import read_rows, write_hyperparameters
+from halfstep.engine.checkpoint.run_files import make_report_folder
 from halfstep.errors import InputError
-from halfstep.files import write_csv
-from halfstep.terminal import table
-from halfstep.visualization.charts import never_failing
-from halfstep.visualization.curves import draw_overlaid_curves
-
-log = logging.getLogger(__name__)
+from halfstep.visualization.comparison import write_comparison
 
 # These say where a run was kept, or follow from its data and its length.
-_UNTELLING = re.compile(
+_UNINFORMATIVE = re.compile(
     r"run_dir|resume|stop_after|workers|log_every_steps|evaluate_every_epochs|.*\.(cfg_text|cache"
     r"|warmup_steps|horizon_steps|norm_momentum|anchors|anchor_sizes)"
 )
@@ -46,53 +39,6 @@ def compare(config: CompareConfig, folders: Sequence[str]) -> int:
     return 0
 
 
-def write_comparison(
-    settings: Mapping[Path, Mapping[str, Any]],
-    out: Path,
-    statuses: Mapping[Path, str],
-    *,
-    in_runs: bool = False,
-) -> None:
-    """`in_runs` puts each run's HParams beside its own curves, rather than in `out`."""
-    summaries = {run: read_summary(run) for run in settings}
-    keys = list(dict.fromkeys(key for each in settings.values() for key in each))
-    metrics = list(
-        dict.fromkeys(name for each in summaries.values() for name in each.get("metrics", {}))
-    )
-    figures = {**dict.fromkeys(metrics, 3), "images_per_second": 1, "peak_memory_gib": 2}
-    names = _short_names(list(settings))
-    rows = [["run", *keys, "status", *figures]]
-    for run, summary in summaries.items():
-        values = summary | summary.get("metrics", {})
-        rows.append(
-            [
-                names[run],
-                *(str(settings[run].get(key, "")) for key in keys),
-                statuses.get(run) or str(summary.get("status", "not started")),
-                *(
-                    f"{values[name]:.{digits}f}" if name in values else ""
-                    for name, digits in figures.items()
-                ),
-            ]
-        )
-        if summary.get("metrics"):
-            folder = run / "tensorboard" if in_runs else out / "tensorboard" / names[run]
-            scores = {f"final/{name}": values[name] for name in figures if name in values}
-            write_hyperparameters(
-                folder,
-                {key: str(settings[run].get(key, "")) for key in keys} or {"run": names[run]},
-                scores,
-            )
-
-    write_csv(out / "results.csv", rows)
-    with never_failing("the curves"):
-        draw_overlaid_curves({names[run]: read_rows(run) for run in settings}, out / "curves.png")
-    log.info(
-        f"{table(rows, left_aligned=len(keys) + 2)}\n"
-        f"Wrote results.csv, curves.png and TensorBoard's HParams to {out}"
-    )
-
-
 def _differing_settings(runs: list[Path]) -> dict[Path, dict[str, Any]]:
     configs = {}
     for run in runs:
@@ -104,7 +50,7 @@ def _differing_settings(runs: list[Path]) -> dict[Path, dict[str, Any]]:
             ) from None
 
     def differs(key: str) -> bool:
-        """Among runs that agree on the choice which sets this key's default."""
+        """Whether the key differs among runs that chose the same groups to set its default."""
         section = key.partition(".")[0]
         deciders = {f"{section}.name", "model.name" if section in _FOLLOW_THE_MODEL else ""} - {key}
         is_named = key.endswith(".name") or key == "data.root"
@@ -115,16 +61,8 @@ def _differing_settings(runs: list[Path]) -> dict[Path, dict[str, Any]]:
         return any(len(each) > 1 for each in values.values())
 
     keys = dict.fromkeys(key for config in configs.values() for key in config)
-    telling = [key for key in keys if not _UNTELLING.fullmatch(key) and differs(key)]
+    shown = [key for key in keys if not _UNINFORMATIVE.fullmatch(key) and differs(key)]
     return {
-        run: {key.removesuffix(".name"): config.get(key, "") for key in telling}
+        run: {key.removesuffix(".name"): config.get(key, "") for key in shown}
         for run, config in configs.items()
-    }
-
-
-def _short_names(runs: list[Path]) -> dict[Path, str]:
-    names = [run.resolve().name for run in runs]
-    return {
-        run: name if names.count(name) == 1 else f"{name} ({at + 1})"
-        for at, (run, name) in enumerate(zip(runs, names, strict=True))
     }

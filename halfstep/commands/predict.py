@@ -6,14 +6,15 @@ import logging
 import os
 from pathlib import Path
 
-from halfstep.commands.inference import Prediction, predict_images
-from halfstep.commands.trained import load_trained
 from halfstep.config.tools import ModelRequest, PredictConfig
 from halfstep.data.image_files import IMAGE_SUFFIXES, read_image
 from halfstep.data.readers.file_index import image_files
 from halfstep.engine.checkpoint.run_files import make_output_folder
 from halfstep.errors import InputError, RunError, bulleted, first_line
 from halfstep.files import write_text
+from halfstep.inference.loading import load_model
+from halfstep.inference.prediction import predict_images
+from halfstep.tasks.base import Prediction
 from halfstep.visualization.drawing import Label, draw_labels
 
 log = logging.getLogger(__name__)
@@ -24,12 +25,12 @@ _DRAWN_FOLDER = "drawn"
 def predict(config: PredictConfig, request: ModelRequest) -> int:
     """Unreadable images are named after the others' results are saved."""
     files = _find_images(config)
-    trained = load_trained(config, request)
-    batches = predict_images(trained, files, config.batch_size, config.min_score)
+    loaded = load_model(config, request)
+    batches = predict_images(loaded, files, config.batch_size, config.min_score)
     folder = make_output_folder(config.run_dir, "predict")
     log.info(
-        f"Predicting on {len(files):,} images with {trained.weights.origin}, in "
-        f"{trained.precision.name}."
+        f"Predicting on {len(files):,} images with {loaded.weights.origin}, in "
+        f"{loaded.precision.name}."
     )
     rows, problems = [], []
     try:
@@ -39,7 +40,7 @@ def predict(config: PredictConfig, request: ModelRequest) -> int:
                 continue
             rows += [{"image": name, **each.as_json()} for each in found]
             if config.draw:
-                _draw(files[name], found, trained.classes, folder / _DRAWN_FOLDER / name)
+                _draw(files[name], found, loaded.classes, folder / _DRAWN_FOLDER / name)
         lines = ",".join(f"\n  {json.dumps(row, ensure_ascii=False)}" for row in rows)
         write_text(folder / "predictions.json", f"[{lines}\n]\n")
     except OSError as error:
@@ -47,7 +48,7 @@ def predict(config: PredictConfig, request: ModelRequest) -> int:
             f"Cannot write to {folder} ({first_line(error)}). Choose another run_dir."
         ) from None
 
-    pictures = f", and pictures to {folder / _DRAWN_FOLDER}" * config.draw
+    pictures = f", and pictures to {folder / _DRAWN_FOLDER}" if config.draw else ""
     log.info(f"Wrote {len(rows):,} predictions to {folder / 'predictions.json'}{pictures}")
     if problems:
         raise InputError(f"These images have no predictions:\n{bulleted(problems)}")
@@ -55,7 +56,7 @@ def predict(config: PredictConfig, request: ModelRequest) -> int:
 
 
 def _find_images(config: PredictConfig) -> dict[str, Path]:
-    """By their names below the folder that holds them all."""
+    """The image files, keyed by their paths relative to the folder that holds them all."""
     source = Path(config.source).expanduser()
     if source.is_file():
         base, files = source.parent, [source]
@@ -66,7 +67,7 @@ def _find_images(config: PredictConfig) -> dict[str, Path]:
         files = sorted(Path(os.path.normpath(match)) for match in matches)
         files = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
         base = Path(os.path.commonpath([file.parent for file in files] or [Path()]))
-    if config.run_dir:  # Pictures drawn by an earlier call are neither input nor to be drawn over.
+    if config.run_dir:  # Leave out the pictures that an earlier call drew into this folder.
         drawn = (Path(config.run_dir).expanduser() / _DRAWN_FOLDER).resolve()
         files = [file for file in files if not file.resolve().is_relative_to(drawn)]
     if not files:

@@ -13,16 +13,16 @@ class Generated(Section):
     train_images: Count = 400
     """Training images in the built-in, generated data."""
     val_images: Count = 100
-    """Validation images in it."""
+    """Validation images in the built-in, generated data."""
 
 
 class Augment(Section):
     flip: Fraction = 0
-    """The chance of a left-right flip."""
+    """The probability of a left-right flip."""
     flip_vertical: Fraction = 0
-    """The chance of an upside-down flip."""
+    """The probability of an upside-down flip."""
     shift: UpToHalf = 0
-    """Images move by up to this share of the canvas."""
+    """Images are shifted by up to this fraction of their size."""
     brightness: Fraction = 0
     """Brightness is multiplied by 1 ± up to this."""
     contrast: Fraction = 0
@@ -30,21 +30,21 @@ class Augment(Section):
     saturation: Fraction = 0
     """Saturation is multiplied by 1 ± up to this."""
     hue: UpToHalf = 0
-    """Hue turns by up to this share of the colour wheel."""
+    """Hue is shifted by up to this fraction of the colour wheel."""
 
 
 class DetectionAugment(Augment):
     scale: Annotated[float, Field(ge=0, le=3)] = 0
     """Detection: images grow or shrink by a factor of up to 1 + this."""
     mosaic: Fraction = 0
-    """Detection: the chance of joining an image with three others."""
+    """Detection: the probability of joining an image with three others."""
 
 
 class DataBase(Section):
     root: Text | None = None
     """The dataset's folder, or its YAML, .data or COCO file. Null: the built-in, generated data."""
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    """The share held out from a dataset that has no validation split."""
+    """The fraction held out for validation from a dataset that has no validation split."""
     cache: bool | None = None
     """Keep the resized images in memory. Null: if they fit data.cache_gib."""
     cache_gib: NonNegative = 4
@@ -52,7 +52,7 @@ class DataBase(Section):
     skip_bad: bool = False
     """Leave out, and count, images whose file or labels are broken, instead of stopping."""
     accept_changes: bool = False
-    """Resume although the dataset's content has changed. Holds for one resume."""
+    """Resume although the dataset's content has changed. It applies to that one resume."""
     generated: Generated = Generated()
 
 
@@ -72,7 +72,7 @@ class DetectionData(DataBase):
     augment: DetectionAugment = DetectionAugment()
 
     @model_validator(mode="after")
-    def _halves_come_together(self) -> Self:
+    def _images_need_annotations(self) -> Self:
         if not self.root and bool(self.images) != bool(self.annotations):
             raise ValueError("give both data.images and data.annotations, or data.root")
         return self
@@ -84,19 +84,19 @@ class DetectionData(DataBase):
 
 class ImageAugment(Augment):
     min_area: Annotated[float, Field(gt=0, le=1)] = 1
-    """Whole images: crop a random share of the area, from this up, at a random aspect."""
+    """Classifier, MoCo: the smallest fraction of the area that a random resized crop keeps."""
     jitter: Fraction = 0
-    """Whole images: the chance of changing brightness, contrast, saturation and hue."""
+    """Classifier, MoCo: the probability of applying the colour jitter."""
     grey: Fraction = 0
-    """Whole images: the chance of turning grey."""
+    """Classifier, MoCo: the probability of turning grey."""
     blur: Fraction | None = None
-    """Whole images: the chance of a Gaussian blur. Null: 0.5 for MoCo v2 over 64 px, else 0."""
+    """Classifier, MoCo: the probability of a blur. Null: 0.5 for MoCo v2 over 64 px, else 0."""
 
 
 class ImageData(DataBase):
     name: Literal["images", "cifar10", "cifar100", "fashion_mnist"]
     centre_crop: Annotated[float, Field(gt=0, le=1)] | None = None
-    """Whole images: the share of the shorter side evaluated. Null: 1 up to 64 px, else 0.875."""
+    """Classifier, MoCo: evaluation's centre crop fraction. Null: 1 up to 64 px, else 0.875."""
     augment: ImageAugment = ImageAugment()
 
     @property

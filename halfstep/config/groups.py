@@ -107,21 +107,5 @@ def _explained() -> Iterator[None]:
         raise InputError(f"The config cannot be composed: {cause}") from None
 
 
-def plain_groups(choices: dict[str, str]) -> Tree:
-    """The built-in groups that hold only their own keys, read without Hydra."""
-    defaults = yaml.safe_load((BUILT_IN / "config.yaml").read_bytes())["defaults"]
-    options = {group: option for entry in defaults[1:] for group, option in entry.items()} | choices
-    files = {
-        group: BUILT_IN / group / f"{option}.yaml"
-        for group, option in options.items()
-        if group not in ("model", "experiment")
-    }
-    if missing := [file for file in files.values() if not file.exists()]:
-        raise InputError(
-            f"{missing[0].parent.name}={missing[0].stem}: fit takes only built-in options."
-        )
-    return {group: yaml.safe_load(file.read_bytes()) for group, file in files.items()}
-
-
 def _escaped(text: str) -> str:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)

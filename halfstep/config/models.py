@@ -6,6 +6,8 @@ from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag
 
 from halfstep.config.section import BelowOne, Count, Fraction, ImageSize, Positive, Section, Text
 
+FIT_MODEL = "fit"  # `model.name` in a run of `halfstep.fit`
+
 ResNetName = Literal[
     "resnet18",
     "resnet34",
@@ -23,22 +25,22 @@ class LearningRates(Section):
     adamw: Positive
     """The model's peak learning rate under AdamW."""
     fine_tuning: Positive = 1
-    """Both are multiplied by this when `weights` is given."""
+    """model.lr.sgd and model.lr.adamw are multiplied by this when `weights` is given."""
 
 
 class Defaults(Section):
-    """Kept apart for the built-in data and for a user's, so that neither leaks into the other."""
+    """A model has one set for the generated data, and one with larger sizes for real data."""
 
     image_size: ImageSize
-    """The model's default image_size on such data."""
+    """The default image_size on this kind of data."""
     batch_size: Count
-    """Its default batch_size: doubled from 2,000 images, and again from 10,000."""
+    """The default batch_size. It doubles at 2,000 training images, and again at 10,000."""
     epochs: Count
-    """Its default epochs."""
+    """The default epochs."""
     backbone: Text | None = None
-    """Its default model.backbone."""
+    """The default model.backbone."""
     width: Count = 64
-    """Its default model.width."""
+    """The default model.width."""
 
 
 class ModelBase(Section):
@@ -50,25 +52,33 @@ class ModelBase(Section):
     norm_momentum: Annotated[float, Field(gt=0, le=1)] | None = None
     """Batch norm's momentum. Null: from 0.2 in a short run down to 0.03 in a long one."""
 
+    def arguments(self) -> dict[str, Any]:
+        """The keys that a built-in model's constructor takes."""
+        return self.model_dump(mode="json", exclude={*ModelBase.model_fields, "name"})
+
 
 class DetectorBase(ModelBase):
     nms_iou: Fraction = 0.5
-    """Of two detections of a class that overlap by more than this, the weaker is dropped."""
+    """The IoU threshold of non-maximum suppression, which works within each class."""
     max_detections: Count = 100
-    """The most detections an image."""
+    """The maximum number of detections per image."""
 
 
 class YoloBase(DetectorBase):
     anchors: list[tuple[Positive, Positive]] | Literal["fit"] | None = None
-    """YOLO: [[width, height], ...] in pixels, smallest first, or fit. Null: fitted; a cfg's own."""
+    """YOLO: [[width, height], ...] in pixels, smallest first, or fit. Null: a cfg's, else fit."""
     scale_xy: Annotated[float, Field(ge=1, le=4)] | None = None
-    """YOLO: darknet's scale_x_y. Null: 2; or as `weights` were trained; or a cfg's own."""
+    """YOLO: darknet's scale_x_y. Null: that of `weights` or of a cfg, or else 2."""
     loss: Literal["ciou", "darknet"] = "ciou"
-    """YOLO: ciou, which learns sooner, or darknet's original."""
+    """YOLO: ciou, which converges sooner, or darknet for the original loss."""
     multi_scale: bool = False
     """YOLO: draw a new size every 10 steps, from 0.7 to 1.4 times image_size."""
     names: Text | None = None
     """YOLO: the class names of a darknet `weights` file. Null: a .names file beside it."""
+
+    def arguments(self) -> dict[str, Any]:
+        others = {*ModelBase.model_fields, "names", "cfg", "multi_scale"}
+        return self.model_dump(mode="json", exclude=others)
 
 
 class YoloSettings(YoloBase):
@@ -86,9 +96,9 @@ class DarknetSettings(YoloBase):
 
 class OnBackbone(ModelBase):
     width: Annotated[int, Field(ge=1, le=512)] | None = None
-    """A ResNet's first stage's channels. Null: 64, or that of the run in `weights`."""
+    """The channels of a ResNet's first stage. Null: 64, or that of the run in `weights`."""
     stem: Literal["standard", "small"] | None = None
-    """A ResNet's first layer. Null: as `weights` need, else small for whole images up to 64 px."""
+    """A ResNet's first layer, 7×7 or 3×3. Null: as in `weights`, or small up to 64 px."""
 
 
 class DetectorOnBackbone(DetectorBase, OnBackbone):
@@ -107,19 +117,19 @@ class FasterRcnnSettings(DetectorOnBackbone):
     name: Literal["faster_rcnn"]
     """Set by the group."""
     backbone: ResNetName | None = None
-    """Null: that of the run in `weights`, or else the model's default."""
+    """The backbone network. Null: that of the run in `weights`, or else the model's default."""
     finest_stride: Annotated[Literal[4, 8], BeforeValidator(int)] | None = None
-    """Faster R-CNN: 4 or 8. Null: 8 for resnet18 and resnet34 below 512 px, else 4."""
+    """Faster R-CNN: the FPN's finest stride. Null: 8 for resnet18 or 34 below 512 px, else 4."""
     anchor_sizes: list[Positive] | None = None
-    """In pixels. SSD: seven; null is fitted. Faster R-CNN: one a level; null follows image_size."""
+    """In pixels: seven for SSD, one per FPN level for Faster R-CNN. Null: chosen from the data."""
     sampled_anchors: Count = 256
-    """Faster R-CNN: the anchors an image that the proposal network learns from."""
+    """Faster R-CNN: anchors sampled per image for the RPN's loss."""
     train_proposals: Count | None = None
-    """Faster R-CNN: proposals an image in training. Null: 300 to 2,000, by image_size."""
+    """Faster R-CNN: proposals per image in training. Null: 300 to 2,000, by image_size."""
     test_proposals: Count | None = None
-    """Faster R-CNN: proposals an image in evaluation. Null: 100 to 1,000, by image_size."""
+    """Faster R-CNN: proposals per image in evaluation. Null: 100 to 1,000, by image_size."""
     sampled_rois: Count | None = None
-    """Faster R-CNN: the RoIs an image that the box head learns from. Null: 64 to 512."""
+    """Faster R-CNN: RoIs sampled per image for the box head's loss. Null: 64 to 512."""
 
 
 class EncoderBase(OnBackbone):
@@ -129,25 +139,25 @@ class EncoderBase(OnBackbone):
 class ClassifierSettings(EncoderBase):
     name: Literal["classifier"]
     label_smoothing: BelowOne = 0.1
-    """Classifier: the share of each label that is spread over all classes."""
+    """Classifier: the label smoothing of the cross-entropy loss."""
 
 
 class MocoSettings(EncoderBase):
     name: Literal["moco"]
     version: Annotated[Literal[1, 2], BeforeValidator(int)] | None = None
-    """MoCo: 1 has a linear head; 2 an MLP, and blur over 64 px. Null: 1 up to 64 px, else 2."""
+    """MoCo: 1 has a linear head, and 2 an MLP head and blur. Null: 1 up to 64 px, else 2."""
     dimensions: Count = 128
-    """MoCo: the length of a key."""
+    """MoCo: the size of the projection head's output."""
     queue_size: Count | None = None
-    """MoCo: the keys kept as negatives. Null: up to a quarter of the images, and 65,536."""
+    """MoCo: the number of negatives. Null: up to a quarter of the images, at most 65,536."""
     key_momentum: Fraction | None = None
-    """MoCo: the key encoder's inertia. Null: 0.99, or 0.999 from 100,000 steps."""
+    """MoCo: the key encoder's momentum. Null: 0.99, or 0.999 from 100,000 steps."""
     temperature: Positive | None = None
-    """MoCo: null is 0.1 up to 64 px, else 0.07 for v1 and 0.2 for v2."""
+    """MoCo: the loss's temperature. Null: 0.1 up to 64 px, else 0.07 for v1 and 0.2 for v2."""
     symmetric: bool = False
     """MoCo: use each view as the query in turn, at twice the cost."""
     norm_splits: Count = 8
-    """MoCo: the parts of a micro-batch that batch norm treats apart."""
+    """MoCo: batch norm splits a micro-batch into this many groups, as that many GPUs would."""
 
 
 class OwnSettings(ModelBase):
@@ -156,10 +166,10 @@ class OwnSettings(ModelBase):
     model_config = ConfigDict(extra="allow")
 
     name: Text
-    target: Text | None = Field(None, alias="_target_", exclude=True)  # so no checkpoint holds it
+    target: Text | None = Field(None, alias="_target_")
     """Your own model: its class, as module.Name."""
     stride: Count = 32
-    """Your own detector: the canvas's sides are multiples of this."""
+    """Your own detector: the input's width and height must be multiples of this."""
     optimizer: Literal["sgd", "adamw"] = "adamw"
     lr: LearningRates = LearningRates(sgd=0.05, adamw=0.001)
     on_own_data: Defaults = Defaults(image_size=224, batch_size=32, epochs=10)

@@ -4,13 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from halfstep.config.arguments import parse_values
-from halfstep.config.groups import compose_tree, list_groups, parse_choices, plain_groups
-from halfstep.config.models import OwnSettings
+from halfstep.config.groups import compose_tree, list_groups, parse_choices
+from halfstep.config.models import FIT_MODEL, OwnSettings
 from halfstep.config.schema import TrainConfig
-from halfstep.config.validation import Tree, set_key, validate
+from halfstep.config.validation import Tree, validate
 from halfstep.errors import InputError
-
-FIT_MODEL = "fit"  # the name in the config of a run of `halfstep.fit`
 
 
 @dataclass(frozen=True)
@@ -34,6 +32,13 @@ def read_request(typed: dict[str, str]) -> TrainRequest:
     return TrainRequest(typed, choices, groups, values, new_run)
 
 
+def read_config(typed: dict[str, str]) -> TrainConfig:
+    """The config of a new run."""
+    if not (config := read_request(typed).new_run):
+        raise InputError("resume= has no meaning here, since this starts a new run.")
+    return config
+
+
 def read_fit_request(typed: dict[str, str]) -> TrainRequest:
     if unused := [
         key
@@ -45,11 +50,10 @@ def read_fit_request(typed: dict[str, str]) -> TrainRequest:
             f"{unused[0]}: does not apply to fit, which takes the model and the data as they are."
         )
     choices, values = parse_choices(typed), parse_values(typed, TrainConfig, list_groups())
-    tree = plain_groups(choices) | {"model": {"name": FIT_MODEL}}
-    for key, value in values.items():
-        set_key(tree, key, value)
+    groups, tree = (compose_tree(choices, each) for each in ({}, values))
+    groups["model"] = tree["model"] = {"name": FIT_MODEL}
     new_run = None if _names_a_run(values) else validate(tree, TrainConfig)
-    return TrainRequest(typed, choices, plain_groups(choices), values, new_run)
+    return TrainRequest(typed, choices, groups, values, new_run)
 
 
 def _own_model_keys(groups: Tree) -> list[str]:

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from halfstep.config.request import TrainRequest
 from halfstep.config.schema import TrainConfig
-from halfstep.config.validation import Tree, flatten, set_key, validate
+from halfstep.config.validation import Tree, flatten, set_key, validate, with_values
 from halfstep.errors import InputError
 
-# A key stands for all the keys below it, and the longest match wins.
+# On a resume, a changed key is taken silently (FREE), taken and announced (APPLIED), or REFUSED.
+# An entry covers all the keys below it, and the longest match wins.
 FREE = (
     *("workers", "log_every_steps", "checkpoint", "run_dir", "resume", "stop_after"),
     *("data.root", "data.images", "data.annotations", "data.cache", "data.cache_gib"),
@@ -32,7 +33,7 @@ REFUSED = {
     "ema": "the run's scores belong to the weights that it has been evaluating",
     "experiment": "it is another recipe",
 }
-# These were resolved once. Typing their null or auto again keeps what was chosen.
+# These keys were resolved when the run started. Setting one to null or auto keeps that choice.
 _AUTOMATIC = (
     *("epochs", "batch_size", "image_size", "device", "precision.name", "accumulation.steps"),
     *("optimizer.lr", "schedule.warmup_steps", "freeze.warmup_steps", "ema.horizon_steps"),
@@ -54,17 +55,17 @@ def kind_of(key: str) -> str:
     return max(_matches(key, [*FREE, *APPLIED, *REFUSED]), key=len)
 
 
-def read_saved_config(saved: Tree) -> TrainConfig:
-    """Plain values against the schema: nothing in them is interpolated or imported."""
+def read_saved_config(saved: Tree) -> Tree:
+    """Check a saved config, and add the keys that it predates. Nothing in it is interpolated."""
     try:
-        config = validate(saved, TrainConfig)
+        tree = validate(saved, TrainConfig).to_saved_tree()
     except InputError as error:
         raise InputError(
             f"The checkpoint's config is not one that halfstep wrote:\n{error}"
         ) from None
     if "tf32" not in saved["precision"]:  # Runs saved without the key used TF32 on a GPU.
-        config.precision.tf32 = config.device != "cpu"
-    return config
+        tree["precision"]["tf32"] = tree["device"] != "cpu"
+    return tree
 
 
 def apply_request(saved: Tree, request: TrainRequest) -> TrainConfig:
@@ -83,7 +84,7 @@ def apply_request(saved: Tree, request: TrainRequest) -> TrainConfig:
         if key not in _IGNORED:
             set_key(tree, key, value)
     # Checking first fills in defaults and converts text, so that like is compared with like.
-    tree = validate(tree, TrainConfig).model_dump(mode="json")
+    tree = validate(tree, TrainConfig).to_saved_tree()
     for key, value in list(flatten(tree)):
         if key == "optimizer.base" and tree["optimizer"]["name"] in ("sgd", "adamw"):
             set_key(tree, key, tree["optimizer"]["name"])
@@ -98,16 +99,16 @@ def apply_request(saved: Tree, request: TrainRequest) -> TrainConfig:
 
 def resume_config(saved: Tree, request: TrainRequest) -> Resumed:
     before, config = dict(flatten(_carried(saved))), apply_request(saved, request)
-    tree = config.model_dump(mode="json")
+    tree = config.to_saved_tree()
     changed = {key: (before.get(key), new) for key, new in flatten(tree) if new != before.get(key)}
     if "device" in changed and before["device"] == f"{tree['device']}:0":  # cuda means cuda:0
         del changed["device"]
     if refused := {key: change for key, change in changed.items() if kind_of(key) in REFUSED}:
         raise _refusal(refused)
     if "optimizer.perturb" in changed and "optimizer.perturbations" not in request.values:
-        config.optimizer.perturbations = None
+        config = with_values(config, {"optimizer.perturbations": None})
     if "device" in changed and "workers" not in request.values:
-        config.workers = None
+        config = with_values(config, {"workers": None})
     changes = [
         _describe(key, *change) for key, change in changed.items() if kind_of(key) in APPLIED
     ]
@@ -115,7 +116,7 @@ def resume_config(saved: Tree, request: TrainRequest) -> Resumed:
 
 
 def _carried(saved: Tree) -> Tree:
-    tree = read_saved_config(saved).model_dump(mode="json")
+    tree = read_saved_config(saved)
     for key, value in _NOT_CARRIED.items():
         set_key(tree, key, value)
     return tree

@@ -1,4 +1,8 @@
-"""The keys of `halfstep train`. A key added later needs a default, for older checkpoints."""
+"""The keys of `halfstep train`.
+
+The YAML files in `conf/` state the defaults. Those here fill in the keys that a user's own YAML
+file, or an older checkpoint, leaves out, so a new key needs one that keeps the old behaviour.
+"""
 
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
@@ -33,9 +37,9 @@ Patterns = Annotated[list[Text], BeforeValidator(_listed)]
 
 class LossScaleSettings(Section):
     initial: Positive = 1024
-    """fp16: the first loss scale."""
+    """fp16: the loss scale at the start of the run."""
     floor: Positive = 0.0625
-    """fp16: an overflow is retried at half the scale, down to this."""
+    """fp16: the lowest scale. An update that overflows is retried at half the scale until then."""
     growth_interval: Count = 500
     """fp16: the scale doubles after this many updates without an overflow."""
 
@@ -44,7 +48,7 @@ class PrecisionSettings(Section):
     name: PrecisionChoice
     """Set by the group."""
     keep_fp32: Patterns = Field(default_factory=list)
-    """[...]: parts, name patterns or layer ranges to run in fp32. `halfstep audit` finds them."""
+    """A list of parts, name patterns or layer ranges to run in fp32, as `halfstep audit` gives."""
     tf32: bool = False
     """Run a GPU's fp32 convolutions in TF32, which is faster and coarser. Not with keep_fp32."""
     loss_scale: LossScaleSettings = LossScaleSettings()
@@ -52,9 +56,9 @@ class PrecisionSettings(Section):
 
 class AccumulationSettings(Section):
     steps: Count | None = 1
-    """The micro-batches that each process splits its share of a batch into."""
+    """The number of micro-batches that each process splits its part of a batch into."""
     auto: bool = False
-    """Split further when memory runs out."""
+    """Double the number of micro-batches whenever memory runs out."""
 
 
 class FreezeStage(Section):
@@ -67,13 +71,13 @@ class FreezeSettings(Section):
     name: Literal["none", "backbone", "gradual"]
     """Set by the group."""
     until_epoch: NonNegative | None = None
-    """Epochs until all is released. Null: never for backbone, half the run for gradual."""
+    """The epoch by which all is unfrozen. Null: never for backbone, half the run for gradual."""
     stages: list[FreezeStage] = Field(default_factory=list)
-    """[{parts: [...], until_epoch: N, lr_factor: X}, ...]: parts, name patterns or layer ranges."""
+    """What to freeze, until when: [{parts: [backbone, 0-10], until_epoch: 5, lr_factor: 0.1}]."""
     lr_factor: Positive = 1
-    """Released weights learn at this multiple of the rate."""
+    """Once unfrozen, weights train at this multiple of the learning rate."""
     warmup_steps: CountOrZero | None = None
-    """Released weights warm up for this long. Null: as the schedule does, up to 100."""
+    """The warm-up of weights that have just been unfrozen. Null: the schedule's, up to 100."""
 
     @model_validator(mode="after")
     def _has_something_to_release(self) -> Self:
@@ -93,9 +97,9 @@ class CheckpointSettings(Section):
     every_epochs: Count | Literal["auto"] | None = None
     """Save every this many epochs. auto: at each evaluation."""
     every_minutes: Positive | None = None
-    """Save when this long has passed since the last save."""
+    """Save when this many minutes have passed since the last save."""
     keep: CountOrZero = 2
-    """The step-N.pt files to keep, beside last.pt."""
+    """How many step-N.pt files to keep, besides last.pt."""
     keep_best: bool = True
     """Keep the best-scoring checkpoint as best.pt."""
 
@@ -106,15 +110,15 @@ class OptimizerSettings(Section):
     base: Literal["sgd", "adamw"] | None = None
     """SAM: the optimizer that takes the step. Null: the model's own."""
     rho: NonNegative = 0.05
-    """SAM: the length of the step uphill."""
+    """SAM: the radius of the weight perturbation."""
     perturb: Literal["batch", "micro_batch"] = "batch"
-    """SAM: step uphill once a batch, or once a micro-batch (the paper's m-sharpness)."""
+    """SAM: perturb once per batch, or once per micro_batch (the paper's m-sharpness)."""
     perturbations: Count | None = None
-    """SAM: steps uphill an update. Null: 1, or the micro-batches at the run's start."""
+    """SAM: perturbations per update. Null: 1, or one per micro-batch at the start of the run."""
     lr: Positive | None = None
-    """The peak learning rate. Null: the model's, for this base optimizer."""
+    """The peak learning rate. Null: the one that model.lr gives for this optimizer."""
     weight_decay: NonNegative | None = None
-    """Applied to kernels, not to biases or norm weights. Null: 0.0005 for SGD, 0.05 for AdamW."""
+    """Weight decay, which spares biases and norm weights. Null: 0.0005 for SGD, 0.05 for AdamW."""
     momentum: BelowOne = 0.9
     """SGD's momentum, and AdamW's first beta."""
     nesterov: bool = True
@@ -130,11 +134,8 @@ class OptimizerSettings(Section):
 
     @model_validator(mode="after")
     def _sam_keys_need_sam(self) -> Self:
-        are_sam_keys_set = self.base not in (None, self.name) or (self.rho, self.perturb) != (
-            0.05,
-            "batch",
-        )
-        if are_sam_keys_set and not self.is_sam:
+        has_other_base = self.base not in (None, self.name)
+        if not self.is_sam and (has_other_base or (self.rho, self.perturb) != (0.05, "batch")):
             raise ValueError("optimizer.base, rho and perturb need optimizer=sam or optimizer=asam")
         return self
 
@@ -143,20 +144,20 @@ class ScheduleSettings(Section):
     name: Literal["cosine", "linear", "step", "constant"]
     """Set by the group."""
     warmup_steps: CountOrZero | None = None
-    """The linear warm-up. Null: a twentieth of the run, up to 1,000."""
+    """The length of the linear warm-up. Null: a twentieth of the run, up to 1,000."""
     final_factor: Fraction = 0.01
-    """cosine, linear: the share of the peak rate at the end."""
+    """cosine and linear: the final learning rate, as a fraction of the peak."""
     milestones: list[Fraction] = Field(default=[0.8, 0.9])
-    """step: the shares of the run at which the rate drops."""
+    """step: when the learning rate drops, as fractions of the run."""
     gamma: Fraction = 0.1
-    """step: the factor of each drop."""
+    """step: each drop multiplies the learning rate by this."""
 
 
 class EmaSettings(Section):
     enabled: bool = True
     """Keep a moving average of the weights, and evaluate and predict with it."""
     horizon_steps: Count | None = None
-    """The average's span, 1 / (1 - decay). Null: a twentieth of the run, up to 10,000."""
+    """The steps averaged over, 1 / (1 - decay). Null: a twentieth of the run, up to 10,000."""
 
 
 class TrainConfig(Section):
@@ -171,17 +172,17 @@ class TrainConfig(Section):
     ema: EmaSettings = EmaSettings()
 
     epochs: Count | None = None
-    """Passes over the training data. Null: the model's."""
+    """Passes over the training data. Null: the model's default."""
     batch_size: Count | None = None
-    """Images per update, over all processes. Null: the model's, and more for a large dataset."""
+    """Images per update, over all processes. Null: the model's, or more for a large dataset."""
     image_size: ImageSize | None = None
-    """The longest side, in pixels. Null: the model's."""
+    """The longest side of the network's input, in pixels. Null: the model's default."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Decides the initial weights, the order and every random draw."""
+    """Decides the initial weights, the order of the data and every random draw."""
     weights: Text | None = None
     """Start from a run, a checkpoint, a darknet, safetensors or torch file, or hf:OWNER/NAME."""
     weights_part: Text | None = None
-    """Fill only this part from `weights`, such as backbone. Null: all that fits."""
+    """Load only this part from `weights`, such as backbone. Null: every tensor that fits."""
     resume: Text | None = None
     """Continue a run folder or a checkpoint. auto: continue run_dir if it holds a run."""
     run_dir: Text | None = None
@@ -189,25 +190,25 @@ class TrainConfig(Section):
     stop_after: Count | None = None
     """Save and stop at this step. The schedule is unchanged."""
     evaluate_every_epochs: Count | None = None
-    """Null: about twenty times a run, and at least every 1,000 steps or every epoch."""
+    """Epochs between evaluations. Null: about 20 per run, at most 1,000 steps or 1 epoch apart."""
     evaluate_at_start: bool = False
     """Also evaluate before the first update."""
     log_every_steps: Count | None = None
-    """Null: about a thousand times a run, and at least every 50 steps."""
+    """Steps between logged rows. Null: about 1,000 rows per run, at most 50 steps apart."""
     device: Device = "auto"
     """auto, cpu, cuda or cuda:N."""
     devices: Count = 1
-    """The processes to start on this machine, one a GPU. They share each batch."""
+    """How many processes to start on this machine, one per GPU. Each batch is split among them."""
     workers: CountOrZero | None = None
-    """Processes that build batches. Null: up to 8 for a GPU, none for a CPU."""
+    """Data loader workers per process. Null: up to 8 for a GPU, none for a CPU."""
     compile: Literal["auto", "reduce-overhead"] | bool = "auto"
-    """true, false, reduce-overhead (CUDA graphs), or auto: on a GPU, from 20,000 steps."""
+    """torch.compile: true, false, reduce-overhead (CUDA graphs), or auto (GPU, 20,000+ steps)."""
     plots: bool = True
     """Draw plots/ and report.html when the run ends."""
     profile: bool = False
     """Report where the time goes, and write trace.json. Slows a GPU run."""
     deterministic: bool = False
-    """Use only deterministic CUDA kernels, which a bit-exact resume needs there."""
+    """Use only deterministic CUDA kernels. A bit-exact resume on a GPU needs this."""
     experiment: Text | None = None
     """Set by the group."""
 
@@ -216,9 +217,8 @@ class TrainConfig(Section):
     def _data_suits_the_model(cls, tree: Any) -> Any:
         with suppress(KeyError, TypeError):
             model, data = tree["model"]["name"], tree["data"]["name"]
-            if model in BUILT_IN_MODELS and (model in ("classifier", "moco")) == (
-                data == "detection"
-            ):
+            takes_boxes = model not in ("classifier", "moco")
+            if model in BUILT_IN_MODELS and takes_boxes != (data == "detection"):
                 raise ValueError(f"data={data} does not suit model={model}. Leave data= out")
         return tree
 
@@ -233,9 +233,13 @@ class TrainConfig(Section):
             raise ValueError("weights_part needs weights=")
         return self
 
+    def to_saved_tree(self) -> dict[str, Any]:
+        """What a checkpoint holds. It has no `_target_`, so that opening it never runs code."""
+        return self.model_dump(mode="json", exclude={"model": {"target"}})
+
 
 def as_yaml(tree: dict[str, Any]) -> str:
-    """With each group's name first."""
+    """The text of a config.yaml, with each group's name first."""
     named = {
         key: {"name": each["name"]} | each
         for key, each in tree.items()

@@ -1,13 +1,11 @@
-"""What every part of a schema is made of, and how its keys are listed."""
+"""The base class and value types of the config schemas, and listing their keys."""
 
 from collections.abc import Iterator
 from types import NoneType, UnionType
-from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.fields import FieldInfo
-
-T = TypeVar("T")
 
 Count = Annotated[int, Field(ge=1)]
 CountOrZero = Annotated[int, Field(ge=0)]
@@ -21,15 +19,19 @@ Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d{1,2})?)$")]
 
 
 class Section(BaseModel):
-    """A field's docstring is its help text."""
+    """An immutable group of keys. A field's docstring is its help text."""
 
     model_config = ConfigDict(
         extra="forbid",
+        frozen=True,
         use_attribute_docstrings=True,
         allow_inf_nan=False,
         coerce_numbers_to_str=True,
         defer_build=True,
     )
+
+    def to_tree(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True)
 
 
 def keys_of(schema: type[Section]) -> dict[str, FieldInfo]:
@@ -49,12 +51,6 @@ def keys_of(schema: type[Section]) -> dict[str, FieldInfo]:
 
 def holds_text(field: FieldInfo) -> bool:
     return set(_alternatives(field.annotation)) - {NoneType} == {str}
-
-
-def chosen(value: T | None) -> T:
-    """An automatic setting, after it has been resolved."""
-    assert value is not None
-    return value
 
 
 def _alternatives(annotation: Any) -> Iterator[Any]:

@@ -2,30 +2,20 @@
 
 import hashlib
 import itertools
-import json
 import re
-import sys
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-from halfstep.config.groups import hydra_search_path, list_groups
-from halfstep.config.request import read_request
+from halfstep.config.groups import list_groups
+from halfstep.config.request import read_config
 from halfstep.config.schema import TrainConfig
-from halfstep.config.section import chosen, holds_text, keys_of
-from halfstep.errors import InputError, RunError
+from halfstep.config.section import holds_text, keys_of
+from halfstep.errors import InputError
 
 # These change how a job is run or kept, but not which job it is.
 _NEUTRAL = (
-    "workers",
-    "log_every_steps",
-    "stop_after",
-    "checkpoint",
-    "plots",
-    "profile",
-    "data.cache",
+    *("workers", "log_every_steps", "stop_after", "checkpoint"),
+    *("plots", "profile", "data.cache"),
 )
 _LONGEST_VALUE, _LONGEST_NAME = 20, 80
 _SWEEP_FUNCTION = re.compile(r"(range|choice|interval|glob|tag|sort|shuffle|int|float)\(.*\)")
@@ -98,55 +88,9 @@ def read_sweep(typed: dict[str, str]) -> Sweep:
 def make_job(fixed: dict[str, str], swept: dict[str, str]) -> Job:
     job = Job(fixed | swept, swept)
     try:
-        return Job(job.typed, swept, chosen(read_request(job.typed).new_run).devices)
+        return Job(job.typed, swept, read_config(job.typed).devices)
     except InputError as error:
         raise InputError(f"No job was started, because of {job.title}:\n{error}") from None
-
-
-def run_with_hydra(sweep: Sweep, root: Path, run_job: Callable[[Job], float]) -> list[Job]:
-    """Let Hydra's sweeper choose the jobs and its launcher place them. Returns the jobs it ran."""
-    import hydra
-
-    records = root / ".hydra"
-    overrides = [
-        *sweep.hydra_overrides,
-        *hydra_search_path(),
-        f"hydra.sweep.dir='{records}'",
-        "hydra.job.chdir=false",
-    ]
-    task = partial(_hydra_task, sweep.fixed, run_job, records)
-    earlier, sys.argv = sys.argv, ["halfstep", "--multirun", *overrides]
-    try:
-        hydra.main("pkg://halfstep.conf", "config", "1.3")(_named(task))()
-    except SystemExit:
-        raise RunError("Hydra stopped the sweep, and says why above.") from None
-    finally:
-        sys.argv = earlier
-    ran = (
-        [
-            make_job(sweep.fixed, json.loads(file.read_text()))
-            for file in sorted(records.glob("*.json"))
-        ]
-        if not sweep.jobs
-        else []
-    )
-    return sweep.jobs or ran
-
-
-def _named(task: Callable[[], float]) -> Callable[[Any], float]:
-    def train(_config: Any) -> float:  # Hydra names the job after this function's module.
-        return task()
-
-    return train
-
-
-def _hydra_task(fixed: dict[str, str], run_job: Callable[[Job], float], records: Path) -> float:
-    from hydra.core.hydra_config import HydraConfig
-
-    pairs = (override.lstrip("+").partition("=") for override in HydraConfig.get().overrides.task)
-    job = make_job(fixed, {key: text for key, _, text in pairs})
-    (records / f"{job.folder_in(records.parent).name}.json").write_text(json.dumps(job.swept))
-    return run_job(job)
 
 
 def _options(key: str, text: str, has_sweeper: bool) -> list[str]:

@@ -19,7 +19,7 @@ class UsesModel(Section):
     weights: Text
     """A run folder, a checkpoint, a safetensors export or a darknet file."""
     image_size: ImageSize | None = None
-    """The longest side. Null: the model's own."""
+    """The longest side of the network's input. Null: the size that it was trained at."""
     precision: PrecisionChoice = "auto"
     """auto, fp32, fp16 or bf16."""
     device: Device = "auto"
@@ -28,7 +28,7 @@ class UsesModel(Section):
 
 class RunsBatches(UsesModel):
     batch_size: Count = 8
-    """Images at a time."""
+    """Images per batch."""
     run_dir: Text | None = None
     """The folder for the results. Null: a new one under outputs/."""
 
@@ -37,7 +37,7 @@ class PredictConfig(RunsBatches):
     source: Text
     """An image, a folder of images, or a quoted pattern such as 'photos/*.jpg'."""
     min_score: Fraction | None = None
-    """Leave out what scores less. Null: 0.25 for a detector; a classifier's best class."""
+    """The lowest score to report. Null: 0.25 for a detector, and only a classifier's top class."""
     draw: bool = True
     """Also save each image with its predictions drawn on it."""
 
@@ -46,9 +46,9 @@ class EvalConfig(RunsBatches):
     split: Text | None = None
     """train, val or test. Null: val, or all of a dataset that has one split."""
     workers: CountOrZero = 0
-    """Processes that read images."""
+    """Data loader workers per process."""
     devices: Count = 1
-    """The processes to start on this machine, one a GPU. They share the images."""
+    """How many processes to start on this machine, one per GPU. The images are split among them."""
 
 
 class ExportConfig(UsesModel):

@@ -1,6 +1,6 @@
 """Checking a tree of settings against a schema, in words that a user can act on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -23,6 +23,20 @@ def validate(tree: Tree, schema: type[S]) -> S:
             key = _key(details["loc"], tree, is_missing=details["type"] == "missing")
             problems.setdefault(key, _explain(key, details, schema))
         raise InputError("\n".join(problems.values())) from None
+
+
+def with_values(section: S, values: Mapping[str, Any]) -> S:
+    """A checked copy in which the dotted keys have these values."""
+    tree = section.to_tree()
+    for key, value in values.items():
+        set_key(tree, key, value)
+    return validate(tree, type(section))
+
+
+def with_defaults(section: S, defaults: Mapping[str, Any]) -> S:
+    """The same, but only for the keys that are still to be chosen: null, or anchors to `fit`."""
+    current = dict(flatten(section.to_tree()))
+    return with_values(section, {k: v for k, v in defaults.items() if current[k] in (None, "fit")})
 
 
 def flatten(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -7,24 +7,20 @@ from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from halfstep import __version__
-from halfstep.data.dataset import DetectionDataset
-from halfstep.data.image_sets import ImageDataset
-from halfstep.data.loader import Batches, load_batches
-from halfstep.engine.contract import Batch, Evaluator
+from halfstep.engine.checkpoint.run_files import read_summary
 from halfstep.engine.logging.metrics_log import MetricsLog, read_rows
 from halfstep.engine.logging.reporter import METRIC_TITLES
-from halfstep.engine.checkpoint.run_files import read_summary
 from halfstep.files import write_csv, write_text
-from halfstep.models.moco.monitor import FeatureMonitor
 from halfstep.visualization.charts import never_failing
 from halfstep.visualization.curves import draw_curves
-from halfstep.visualization.task_plots import Plots, classification_plots, detection_plots, moco_plots
+from halfstep.visualization.task_plots import (
+    Plots,
+)
 
 # The plots that the page shows if they exist, in order, with their headings.
 _HEADINGS = {
@@ -38,43 +34,20 @@ _HEADINGS = {
 }
 
 
-class Material(NamedTuple):
-    folder: Path
-    dataset: DetectionDataset | ImageDataset | None
-    training: Batches
-    evaluator: Evaluator | None
-    outputs: list[Any]  # The outputs of this process's latest evaluation; empty if none ran.
-    releases: Sequence[float]  # The steps at which weights were unfrozen.
-    device: torch.device
-
-
-def write_report(material: Material, metrics_log: MetricsLog) -> None:
-    folder = material.folder
+def write_report(
+    folder: Path, task_plots: Plots, unfreezes: Sequence[float], metrics_log: MetricsLog
+) -> None:
     with never_failing("the report"):
         summary = read_summary(folder)
-        curves = partial(draw_curves, read_rows(folder), material.releases, summary["resumed_at"])
+        curves = partial(draw_curves, read_rows(folder), unfreezes, summary["resumed_at"])
         (folder / "plots").mkdir(exist_ok=True)
-        plots: Plots = {"curves.png": curves, **_task_plots(material)}
+        plots: Plots = {"curves.png": curves, **task_plots}
         for name, draw in plots.items():
             with never_failing(name):
                 draw(file := folder / "plots" / name)
                 metrics_log.write_image(summary["step"], f"plots/{file.stem}", file)
         write_csv(folder / "per_class.csv", [["class", *summary["metrics"]], *_score_rows(summary)])
         write_text(folder / "report.html", _render_page(folder, summary))
-
-
-def _task_plots(material: Material) -> Plots:
-    def load_batch() -> Batch:
-        (batch,) = load_batches(material.training, range(1), workers=0, device=material.device)
-        return batch
-
-    if material.dataset is None:
-        return {}
-    if isinstance(material.dataset, DetectionDataset):
-        return detection_plots(material.dataset, load_batch, material.outputs)
-    if isinstance(material.evaluator, FeatureMonitor):
-        return moco_plots(material.dataset, load_batch, material.outputs)
-    return classification_plots(material.dataset, load_batch, material.outputs)
 
 
 def _score_rows(summary: dict[str, Any]) -> list[list[str]]:

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 from torchvision.models import resnet18
 
-from halfstep.commands.trained import load_trained
 from halfstep.config.tools import ModelRequest, UsesModel
+from halfstep.inference.loading import load_model
 from tests.small_models import FAMILIES
 from tests.support import REPOSITORY, assert_identical, checkpoint_of, write_voc
 
@@ -38,7 +38,7 @@ def test_opencv_agrees_with_an_export_of_a_model_trained_here(halfstep, family):
     network.setInput(images.numpy())
     theirs = torch.from_numpy(np.vstack(network.forward(network.getUnconnectedOutLayersNames())))
 
-    model = load_trained(UsesModel(weights="run", device="cpu"), ModelRequest(None, {}, {})).model
+    model = load_model(UsesModel(weights="run", device="cpu"), ModelRequest(None, {}, {})).model
     boxes, scores = (each[0].detach() for each in model.scored_boxes(model(images)))
     start, end = boxes[:, 0].split(2, dim=1)
     torch.testing.assert_close(

@@ -11,12 +11,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from halfstep.commands.train import _choose_speed_settings, set_up_hardware
 from halfstep.config.arguments import parse_arguments
 from halfstep.config.request import read_request
 from halfstep.engine.device import choose_device
 from halfstep.engine.distributed.processes import process_group
 from halfstep.engine.evaluation import score_outputs
+from halfstep.tasks import task_for
+from halfstep.training.setup import _resolve_speed, _set_up_hardware
 from tests.several_processes import in_processes
 from tests.simulated_cuda import install, skip_if_unsupported
 from tests.support import REPOSITORY, TINY_RUN
@@ -32,7 +33,7 @@ def config_of(*keys):
 def four_gpus(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: (9, 0))
-    monkeypatch.setattr("halfstep.commands.train.set_up", lambda *_, **__: None)
+    monkeypatch.setattr("halfstep.training.setup.set_up", lambda *_, **__: None)
 
 
 @pytest.mark.parametrize(
@@ -41,8 +42,7 @@ def four_gpus(monkeypatch):
 def test_processes_take_the_gpus_from_the_named_one_up(four_gpus, monkeypatch, name, rank, gpu):
     for key, value in {"WORLD_SIZE": 2, "RANK": rank, "LOCAL_RANK": rank}.items():
         monkeypatch.setenv(key, str(value))
-    config = config_of(f"device={name}")
-    set_up_hardware(config)
+    config = _set_up_hardware(config_of(f"device={name}"))
     assert choose_device(config.device) == torch.device("cuda", gpu)
 
 
@@ -56,8 +56,7 @@ def test_workers_are_counted_from_the_cores_that_the_job_may_use(monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 128)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {4, 5, 6})
     config = config_of("device=cuda", "compile=false")
-    _choose_speed_settings(config, SimpleNamespace(needs_workers=True), None)
-    assert config.workers == 2
+    assert _resolve_speed(config, task_for(config), 11).workers == 2
 
 
 def score_on_the_simulated_device():

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from tensorboard.plugins.hparams import metadata
 
-from halfstep.commands.sweep import _metric_of, _slots
 from halfstep.config.arguments import parse_arguments
 from halfstep.config.sweeps import read_sweep
+from halfstep.training.sweep_jobs import job_slots, run_trial
 from tests.support import (
     TINY_RUN,
     assert_identical,
@@ -97,7 +97,7 @@ def test_submitits_launcher_runs_jobs_and_hydra_gets_the_metric(halfstep):
     assert [row["status"] for row in results("sweep")] == ["finished"] * 2
     assert list(Path("sweep").rglob(".submitit"))
     job, root = plan(*TINY_RUN, *keys).jobs[0], Path("sweep")
-    assert _metric_of(root, job) == summary_of(job.folder_in(root))["best_metrics"]["top1"]
+    assert run_trial(root, job) == summary_of(job.folder_in(root))["best_metrics"]["top1"]
 
 
 def test_values_are_split_outside_brackets_and_quotes():
@@ -123,10 +123,11 @@ def test_jobs_side_by_side_get_their_own_gpus(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     assert [
-        each["CUDA_VISIBLE_DEVICES"] for each in _slots(plan("seed=0,1", "parallel=2", "devices=2"))
+        each["CUDA_VISIBLE_DEVICES"]
+        for each in job_slots(plan("seed=0,1", "parallel=2", "devices=2"))
     ] == ["4,5", "6,7"]
     with pytest.raises(Exception, match="needs 5 GPUs"):
-        _slots(plan("seed=0,1", "parallel=5"))
+        job_slots(plan("seed=0,1", "parallel=5"))
 
 
 def test_compare_shows_what_differs_and_keeps_text_as_text(halfstep):

@@ -4,9 +4,10 @@ import sys
 import pytest
 
 from halfstep.config.arguments import parse_arguments
-from halfstep.config.automatic import model_defaults, resolve_recipe
 from halfstep.config.groups import list_groups
 from halfstep.config.request import read_request
+from halfstep.config.resolve import model_defaults, resolve_recipe
+from halfstep.config.validation import with_values
 from tests.support import REPOSITORY, TINY_RUN, summary_of
 
 
@@ -99,9 +100,8 @@ def test_every_option_trains(halfstep, standard_sets, option):
 
 def resolved(images, *arguments):
     config = config_of(*arguments)
-    config.image_size = model_defaults(config).image_size
-    resolve_recipe(config, images)
-    return config
+    config = with_values(config, {"image_size": model_defaults(config).image_size})
+    return resolve_recipe(config, images)
 
 
 def test_the_generated_datas_defaults_do_not_leak():

@@ -1,4 +1,8 @@
-"""`devices=N`: starting one process a device on this machine, as torchrun would."""
+"""`devices=N`: launching one process per device on this machine.
+
+`torch.distributed.run` would do this too, but its workers outlive a launcher that is killed, and
+keep the run's lock. It also kills them 30 seconds after the first one exits, even during a save.
+"""
 
 import os
 import socket
@@ -13,7 +17,7 @@ from halfstep.engine.signals import StopRequest, refuse_on_windows
 from halfstep.errors import RunError
 
 _LOOPBACK = "127.0.0.1"
-_SECONDS_TO_FOLLOW = 60  # for the others to save and leave, once one has failed
+_GRACE_SECONDS = 60  # for the other processes to save and exit, once one has failed
 
 
 def check_launch(devices: int, device: str) -> None:
@@ -22,7 +26,7 @@ def check_launch(devices: int, device: str) -> None:
 
 
 def launch(arguments: Sequence[str], devices: int, device: str) -> int:
-    """Returns the main process's exit status, unless another's is the cause."""
+    """Returns 2 if any process met bad input, and otherwise the first failing exit status."""
     check_launch(devices, device)
     with socket.socket() as finder:
         finder.bind((_LOOPBACK, 0))
@@ -30,21 +34,13 @@ def launch(arguments: Sequence[str], devices: int, device: str) -> int:
     threads = os.environ.get("OMP_NUM_THREADS", max(1, torch.get_num_threads() // devices))
     shared = {
         "MASTER_ADDR": _LOOPBACK,
-        "MASTER_PORT": port,
-        "WORLD_SIZE": devices,
-        "OMP_NUM_THREADS": threads,
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": str(devices),
+        "OMP_NUM_THREADS": str(threads),
     }
     with StopRequest() as stop:
-        children = [
-            start_child(
-                arguments,
-                {
-                    key: str(value)
-                    for key, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()
-                },
-            )
-            for rank in range(devices)
-        ]
+        ranks = ({"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(devices))
+        children = [start_child(arguments, shared | rank) for rank in ranks]
         deadline, is_forwarded = float("inf"), False
         while None in (statuses := [child.poll() for child in children]):
             if stop.signal and not is_forwarded:
@@ -52,14 +48,14 @@ def launch(arguments: Sequence[str], devices: int, device: str) -> int:
                 for child in children:
                     child.send_signal(stop.signal)
             if any(status and not stop.signal for status in statuses):
-                deadline = min(deadline, time.monotonic() + _SECONDS_TO_FOLLOW)
-            for child in children if time.monotonic() > deadline else ():
-                child.kill()
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+            if time.monotonic() > deadline:
+                for child in children:
+                    child.kill()
             time.sleep(POLL_SECONDS)
     results = [exit_status(child) for child in children]
-    if not stop.signal and (
-        killed := [rank for rank, each in enumerate(statuses) if each and each < 0]
-    ):
+    killed = [rank for rank, status in enumerate(statuses) if status and status < 0]
+    if killed and not stop.signal:
         raise RunError(
             f"Process {killed[0]} was killed, perhaps for memory. Continue the run with resume=."
         )

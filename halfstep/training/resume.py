@@ -1,54 +1,79 @@
-"""Deciding whether a run is new, resumed or already over, and in which folder."""
+"""Deciding whether a run is new, resumed or already finished, and in which folder."""
 
 import logging
+import math
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from halfstep.config.request import TrainRequest
 from halfstep.config.resume import resume_config
 from halfstep.config.schema import TrainConfig
-from halfstep.config.section import chosen
+from halfstep.config.validation import with_values
 from halfstep.engine.checkpoint.format import Checkpoint, DamagedFileError, read_checkpoint
 from halfstep.engine.checkpoint.run_files import make_output_folder, read_summary
 from halfstep.engine.checkpoint.run_folder import RunFolder
+from halfstep.engine.progress import Plan, Progress
 from halfstep.errors import InputError
+from halfstep.tasks.base import Metadata
 from halfstep.terminal import argument
+from halfstep.training.setup import RunSetup
 
 log = logging.getLogger(__name__)
 
 
 class Start(NamedTuple):
     config: TrainConfig
-    folder: RunFolder | None = None  # locked; None where the run has yet to claim a folder
+    folder: RunFolder | None = None  # already locked; None if the run has yet to claim one
     checkpoint: Checkpoint | None = None
     messages: tuple[str, ...] = ()
-    is_over: bool = False
+    is_finished: bool = False
 
 
-def find_start(request: TrainRequest, locks: ExitStack) -> Start:
+def find_start(request: TrainRequest, world_size: int, locks: ExitStack) -> Start:
     resume, run_dir = request.values.get("resume"), request.values.get("run_dir")
     target = RunFolder(Path(run_dir).expanduser()) if run_dir else None
-    if resume == "auto" and target and target.holds_a_run():
-        locks.enter_context(target.locked())
-        return _continue_or_restart(request, target)
     if request.new_run is None:
-        return _resume(request, Path(chosen(resume)).expanduser(), target, locks)
-    if target:
-        _refuse_if_taken(target)
-    return Start(request.new_run)
+        start = _resume(request, Path(request.values["resume"]).expanduser(), target, locks)
+    elif resume == "auto" and target and target.holds_a_run():
+        locks.enter_context(target.locked())
+        if not (newest := target.checkpoints.read_newest()):
+            return _start_again(request.new_run, target)
+        start = _from_checkpoint(request, target, *newest)
+    else:
+        if target:
+            _refuse_if_taken(target)
+        return Start(request.new_run)
+    return _adapt_to_world_size(start, request, world_size)
 
 
 def claim_folder(config: TrainConfig, locks: ExitStack) -> RunFolder:
-    """Called once all input is checked, so that a mistake leaves no folder behind."""
     folder = RunFolder(make_output_folder(config.run_dir, config.model.name))
     locks.enter_context(folder.locked())
     _refuse_if_taken(folder)
     return folder
 
 
-def check_same_data(saved: dict[str, Any], found: dict[str, Any], config: TrainConfig) -> bool:
-    """Refuse a dataset that the run cannot go on with. False where it changed, and may."""
+def restore_progress(start: Start, setup: RunSetup, plan: Plan) -> Progress:
+    if start.checkpoint is None:
+        return Progress()
+    progress = Progress(**start.checkpoint["progress"])
+    if not _is_same_data(start.checkpoint["data"], setup):
+        log.warning("The dataset has changed, so the best score starts afresh.")
+        progress.forget_best()
+    if not start.folder:
+        progress.forget_best()  # best.pt stays in the folder that this run branches off.
+    if progress.step > plan.total_steps:
+        raise InputError(
+            f"epochs={setup.config.epochs}: ends at step {plan.total_steps:,}, but the run is "
+            f"already at {progress.step:,}. Give more epochs."
+        )
+    return progress
+
+
+def _is_same_data(saved: Metadata, setup: RunSetup) -> bool:
+    """Raises if the dataset has changed in a way that the user has not accepted, or cannot."""
+    found = setup.metadata
     if found["classes"] != saved["classes"]:
         different = sorted(set(found["classes"]) ^ set(saved["classes"]))
         raise InputError(
@@ -58,7 +83,7 @@ def check_same_data(saved: dict[str, Any], found: dict[str, Any], config: TrainC
         )
     if found["fingerprint"] == saved["fingerprint"]:
         return True
-    if not config.data.accept_changes:
+    if not setup.config.data.accept_changes:
         raise InputError(
             f"The dataset's images or labels have changed since the run was saved (training "
             f"images: {saved['train_images']:,} then, {found['train_images']:,} now). Point "
@@ -75,13 +100,27 @@ def _refuse_if_taken(folder: RunFolder) -> None:
         )
 
 
-def _continue_or_restart(request: TrainRequest, folder: RunFolder) -> Start:
-    if newest := folder.checkpoints.read_newest():
-        return _from_checkpoint(request, folder, *newest)
+def _adapt_to_world_size(start: Start, request: TrainRequest, world_size: int) -> Start:
+    """On another number of processes, a resumed run keeps its micro-batch size if it can."""
+    before, config = (start.checkpoint or {}).get("processes", world_size), start.config
+    if before == world_size:
+        return start
+    if config.accumulation.auto or not request.typed.keys() & {
+        "accumulation",
+        "accumulation.steps",
+    }:
+        steps = math.ceil((config.accumulation.steps or 1) * before / world_size)
+        config = with_values(config, {"accumulation.steps": steps})
+    message = f"Changed: devices={world_size} (was {before}), with the same batch"
+    return start._replace(config=config, messages=(*start.messages, message))
+
+
+def _start_again(config: TrainConfig, folder: RunFolder) -> Start:
+    """For `resume=auto` in a run folder that holds no checkpoint."""
     summary = read_summary(folder.path)
     if summary.get("status") == "finished":
         log.info(f"{folder.path} has already finished.")
-        return Start(chosen(request.new_run), folder, is_over=True)
+        return Start(config, folder, is_finished=True)
     # Starting over is safe only in a folder of ours that never had a checkpoint.
     if "status" not in summary or folder.has_ever_saved():
         raise InputError(
@@ -89,7 +128,7 @@ def _continue_or_restart(request: TrainRequest, folder: RunFolder) -> Start:
             "them, or choose another run_dir."
         )
     message = f"{folder.path} ended before its first checkpoint, so it starts again."
-    return Start(chosen(request.new_run), folder, messages=(message,))
+    return Start(config, folder, messages=(message,))
 
 
 def _resume(request: TrainRequest, path: Path, target: RunFolder | None, locks: ExitStack) -> Start:
@@ -99,7 +138,7 @@ def _resume(request: TrainRequest, path: Path, target: RunFolder | None, locks: 
             "with run_dir=FOLDER to start the run if there is none."
         )
     inner = path.parent if path.is_file() else path
-    home: RunFolder | None
+    home: RunFolder | None  # the run folder that `path` belongs to
     if inner.resolve().name == "checkpoints":
         home = RunFolder(inner.parent if inner.name == "checkpoints" else inner.resolve().parent)
     else:
@@ -115,8 +154,9 @@ def _resume(request: TrainRequest, path: Path, target: RunFolder | None, locks: 
     if home and in_place:
         locks.enter_context(home.locked())
 
-    if home and (path.is_dir() or path.name == home.checkpoints.last.name):
-        path, checkpoint = chosen(home.checkpoints.read_newest())
+    wants_newest = home and (path.is_dir() or path.name == home.checkpoints.last.name)
+    if home and wants_newest and (newest := home.checkpoints.read_newest()):
+        path, checkpoint = newest
     else:
         checkpoint = _read_named(path, home)
         if home and in_place:
@@ -156,7 +196,7 @@ def _from_checkpoint(
             f"{folder.path} has already finished, at step {step:,}. To train on, give more than "
             f"its epochs={config.epochs}."
         )
-        return Start(config, folder, is_over=True)
+        return Start(config, folder, is_finished=True)
     messages = [f"Resuming from {path} at step {checkpoint['step']:,}."]
     if request.values.get("weights"):
         messages.append("resume wins over weights, which is not read.")

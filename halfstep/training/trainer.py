@@ -1,22 +1,19 @@
-"""A prepared run: trains it, and keeps its folder's account of it up to date."""
+"""Running the engine's loop, and keeping the run folder's summary and config up to date."""
 
 import logging
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from halfstep import __version__
-from halfstep.commands.assembly import build_save_policy
-from halfstep.commands.closing_words import describe_end, explain_non_finite, resume_command
-from halfstep.commands.workload import Workload
-from halfstep.config.schema import TrainConfig, as_yaml
-from halfstep.config.section import chosen
+from halfstep.config.schema import as_yaml
+from halfstep.config.validation import Tree
 from halfstep.data.loader import load_batches
 from halfstep.engine.checkpoint.run_files import read_summary
 from halfstep.engine.checkpoint.run_folder import RunFolder
 from halfstep.engine.checkpoint.saver import CheckpointSaver
+from halfstep.engine.contract import Batch
 from halfstep.engine.device import peak_memory_gib
 from halfstep.engine.logging.metrics_log import MetricsLog
 from halfstep.engine.logging.reporter import Reporter
@@ -26,31 +23,29 @@ from halfstep.engine.progress import Plan, Progress
 from halfstep.engine.signals import StopRequest
 from halfstep.engine.update import Updater
 from halfstep.errors import InputError, RunError
+from halfstep.training.builders import build_save_policy
+from halfstep.training.next_steps import describe_end, explain_non_finite, resume_command
+from halfstep.training.setup import RunSetup
 
 log = logging.getLogger(__name__)
 
 
-class Ending(NamedTuple):
-    status: int
-    folder: Path | None
-
-
 @dataclass
-class Run:
+class Trainer:
     """Every process trains. Only the main one writes."""
 
-    config: TrainConfig
+    setup: RunSetup
     folder: RunFolder
-    workload: Workload
     updater: Updater
     plan: Plan
     progress: Progress
 
-    def train(self) -> Ending:
+    def train(self) -> int:
+        """Returns the exit status."""
         is_main, step = self.updater.processes.is_main, self.progress.step
         earlier = read_summary(self.folder.path).get("resumed_at", [])
         self._resumed_at = [*(each for each in earlier if each < step), step] if step else []
-        self._describe("running")
+        self._write_status("running")
         with ExitStack() as held:
             stop = held.enter_context(StopRequest())
             metrics_log = (
@@ -65,36 +60,36 @@ class Run:
                 self._record_failure(error)
                 raise
             details: dict[str, Any] = {"images_per_second": reporter.images_per_second}
-            if self.config.profile:
+            if self.setup.config.profile:
                 details["seconds"] = self.updater.timings.breakdown()
                 log.info(
                     f"{self.updater.timings.describe()}\n"
                     f"A trace for ui.perfetto.dev: {self.folder.path / 'trace.json'}"
                 )
-            self._describe(
+            self._write_status(
                 "finished" if self.plan.is_finished(self.progress) else "stopped", **details
             )
-            # After a signal, the time that is left may be short.
-            if metrics_log and self.config.plots and not stop.signal:
+            # A signal may be followed by a kill, so there is no time for plots.
+            if metrics_log and self.setup.config.plots and not stop.signal:
                 self._report(loop, metrics_log)
-        log.info(describe_end(self.config, self.folder, self.plan, self.progress, self.workload))
-        return Ending(128 + stop.signal if stop.signal else 0, self.folder.path)
+        log.info(describe_end(self.setup, self.folder, self.plan, self.progress))
+        return 128 + stop.signal if stop.signal else 0
 
     def _build_loop(self, reporter: Reporter, stop: StopRequest) -> Loop:
-        workload, updater = self.workload, self.updater
-        batches = partial(load_batches, workers=chosen(self.config.workers), device=updater.device)
-        training = partial(batches, workload.training)
-        policy = build_save_policy(self.config, self.plan)
+        config, data, updater = self.setup.config, self.setup.data, self.updater
+        batches = partial(load_batches, workers=config.workers, device=updater.device)
+        training = partial(batches, data.training)
+        policy = build_save_policy(config, self.plan)
         if not updater.processes.is_main:
             policy = replace(policy, enabled=False)
-        elif self.config.profile:
+        elif config.profile:
             training = partial(traced, training, self.folder.path / "trace.json")
         return Loop(
             updater=updater,
             training_batches=training,
-            validation_batches=partial(batches, workload.validation),
-            validation_length=len(workload.validation),
-            evaluator=workload.evaluator,
+            validation_batches=partial(batches, data.validation.batches),
+            validation_length=len(data.validation.batches),
+            evaluator=data.validation.evaluator if data.validation.samples else None,
             plan=self.plan,
             progress=self.progress,
             checkpoints=CheckpointSaver(
@@ -106,47 +101,47 @@ class Run:
 
     def _record_failure(self, error: Exception) -> None:
         if isinstance(error, NonFiniteError):
-            advice = explain_non_finite(self.config, self.folder, self.workload, self.progress.step)
+            advice = explain_non_finite(self.setup, self.folder, self.progress.step)
             error.args = (f"{error}\n{advice}",)
         log.debug(f"Failed: {error}", exc_info=not isinstance(error, InputError | RunError))
-        self._describe("failed", error=str(error))
+        self._write_status("failed", error=str(error))
         if self.folder.checkpoints.files():
-            log.info(
-                f"Once that is mended, continue with: {resume_command(self.config, self.folder)}"
-            )
+            command = resume_command(self.setup.config, self.folder)
+            log.info(f"Once that is fixed, continue with: {command}")
 
     def _report(self, loop: Loop, metrics_log: MetricsLog) -> None:
         # Imported here, so that matplotlib adds nothing to start-up or to training's memory.
-        from halfstep.visualization.report import Material, write_report
+        from halfstep.visualization.report import write_report
 
-        workload, releases = self.workload, set(self.updater.freezer.unfreeze_steps().values())
-        passed = sorted(step for step in releases if 0 < step <= self.progress.step)
-        material = Material(
-            self.folder.path,
-            workload.dataset,
-            workload.training,
-            workload.evaluator,
-            loop.outputs,
-            passed,
-            self.updater.device,
-        )
-        write_report(material, metrics_log)
+        def load_batch() -> Batch:
+            (batch,) = load_batches(
+                self.setup.data.training, range(1), workers=0, device=self.updater.device
+            )
+            return batch
 
-    def _resolved_config(self) -> dict[str, Any]:
-        self.config.accumulation.steps = self.updater.accumulation.steps
-        return self.config.model_dump(mode="json")
+        steps = set(self.updater.freezer.unfreeze_steps().values())
+        unfreezes = sorted(step for step in steps if 0 < step <= self.progress.step)
+        plots = self.setup.task.plots(self.setup.dataset, load_batch, loop.outputs)
+        write_report(self.folder.path, plots, unfreezes, metrics_log)
+
+    def _config_to_save(self) -> Tree:
+        """With the run's folder, and the micro-batch count that `accumulation=auto` has reached."""
+        tree = self.setup.config.to_saved_tree()
+        tree["run_dir"] = str(self.folder.path)
+        tree["accumulation"]["steps"] = self.updater.accumulation.steps
+        return tree
 
     def _state(self) -> dict[str, Any]:
         return {
             "halfstep": __version__,
-            "config": self._resolved_config(),
-            "data": self.workload.facts,
+            "config": self._config_to_save(),
+            "data": self.setup.metadata,
             "processes": self.updater.processes.world_size,
             "releases": self.updater.freezer.unfreeze_steps(),
             **{name: part.state_dict() for name, part in self.updater.stateful().items()},
         }
 
-    def _describe(self, status: str, **details: Any) -> None:
+    def _write_status(self, status: str, **details: Any) -> None:
         if not self.updater.processes.is_main:
             return
         progress = self.progress
@@ -165,4 +160,4 @@ class Run:
                 **details,
             }
         )
-        self.folder.write("config.yaml", as_yaml(self._resolved_config()))
+        self.folder.write("config.yaml", as_yaml(self._config_to_save()))

@@ -10,21 +10,19 @@ from pkgutil import resolve_name
 from typing import TypeVar
 
 from halfstep.config.models import OwnSettings
-from halfstep.config.section import chosen
 from halfstep.engine.contract import Model
 from halfstep.errors import InputError, first_line
 
 M = TypeVar("M", bound=Model)
 
 
-def build_own_model(settings: OwnSettings, classes: Sequence[str], kind: type[M]) -> M:
+def build_user_model(settings: OwnSettings, classes: Sequence[str], kind: type[M]) -> M:
     if settings.target is None:
         raise InputError(
             f"The model '{settings.name}' is not built in, and a checkpoint never says which code "
-            f"to run. Give model={settings.name} again, from the folder that holds its conf/; or, "
-            "for a run of halfstep.fit, call that again with resume=."
+            f"to run. Give model={settings.name} again, from the folder that holds its conf/."
         )
-    _look_in_working_folder(settings.target)
+    _allow_imports_from_working_folder(settings.target)
     try:
         target = resolve_name(settings.target)
     except (ImportError, AttributeError, ValueError) as error:
@@ -48,13 +46,15 @@ def build_own_model(settings: OwnSettings, classes: Sequence[str], kind: type[M]
     return model
 
 
-def _look_in_working_folder(target: str) -> None:
-    """A console script does not. And a folder without `__init__.py` would lose to any package."""
+def _allow_imports_from_working_folder(target: str) -> None:
+    """A console script lacks the working folder in `sys.path`, unlike `python train.py`."""
     here = str(Path.cwd())
     if here not in sys.path:
         sys.path.insert(0, here)
     module = target.rpartition(".")[0]
     top = module.partition(".")[0]
     is_here = top != module and Path(f"{module.replace('.', '/')}.py").is_file()
-    if is_here and top not in sys.modules and not Path(top, "__init__.py").exists():
-        sys.modules[top] = module_from_spec(chosen(PathFinder.find_spec(top, [here])))
+    # An installed package of the same name would win over a folder that has no `__init__.py`.
+    is_namespace = is_here and top not in sys.modules and not Path(top, "__init__.py").exists()
+    if is_namespace and (spec := PathFinder.find_spec(top, [here])):
+        sys.modules[top] = module_from_spec(spec)

@@ -1,9 +1,9 @@
-"""Turning a resolved config into the engine's objects. Epochs become steps here, once."""
+"""Turning a resolved config into the engine's objects. Epochs become steps here."""
 
 import math
 
-from halfstep.config.schema import FreezeSettings, TrainConfig
-from halfstep.config.section import chosen
+from halfstep.config.resolve import ResolvedConfig
+from halfstep.config.schema import FreezeSettings
 from halfstep.data.order import Order
 from halfstep.engine import batch_norm
 from halfstep.engine.accumulation import Accumulation
@@ -17,7 +17,7 @@ from halfstep.engine.freezing import Freezer, Stage, gradual_stages
 from halfstep.engine.keep_fp32 import keep_in_fp32
 from halfstep.engine.logging.timings import Timings
 from halfstep.engine.optimizer import Optimizer, OptimizerSettings
-from halfstep.engine.precision import LossScale, Precision, choose_precision
+from halfstep.engine.precision import LossScale, Precision
 from halfstep.engine.progress import Plan
 from halfstep.engine.sam import Sam
 from halfstep.engine.schedule import Schedule
@@ -25,20 +25,20 @@ from halfstep.engine.update import Updater
 from halfstep.errors import InputError, first_line
 
 
-def build_plan(config: TrainConfig, order: Order) -> Plan:
+def build_plan(config: ResolvedConfig, order: Order) -> Plan:
     return Plan(
         samples=order.samples,
         batch_size=order.batch_size,
-        total_steps=chosen(config.epochs) * order.steps_per_epoch,
+        total_steps=config.epochs * order.steps_per_epoch,
         steps_per_epoch=order.steps_per_epoch,
-        evaluate_every=chosen(config.evaluate_every_epochs) * order.steps_per_epoch,
-        log_every=chosen(config.log_every_steps),
+        evaluate_every=config.evaluate_every_epochs * order.steps_per_epoch,
+        log_every=config.log_every_steps,
         stop_after=config.stop_after,
         evaluate_at_start=config.evaluate_at_start,
     )
 
 
-def build_save_policy(config: TrainConfig, plan: Plan) -> SavePolicy:
+def build_save_policy(config: ResolvedConfig, plan: Plan) -> SavePolicy:
     saving = config.checkpoint
     epochs = config.evaluate_every_epochs if saving.every_epochs == "auto" else saving.every_epochs
     intervals = (saving.every_steps, epochs and epochs * plan.steps_per_epoch)
@@ -52,7 +52,7 @@ def build_save_policy(config: TrainConfig, plan: Plan) -> SavePolicy:
 
 
 def build_updater(
-    config: TrainConfig,
+    config: ResolvedConfig,
     model: Model,
     plan: Plan,
     resumed: Checkpoint | None = None,
@@ -63,12 +63,13 @@ def build_updater(
     device = choose_device(config.device)
     # TF32 is one switch for the whole backward pass, so it cannot spare the layers kept in fp32.
     tf32 = config.precision.tf32 and not config.precision.keep_fp32
-    precision = Precision(choose_precision(config.precision.name, device), device, tf32)
+    precision = Precision(config.precision.name, device, tf32)
     to_device(model, device)
     keep_in_fp32(model, config.precision.keep_fp32, device)
-    batch_norm.set_momentum(model, chosen(config.model.norm_momentum))
+    if config.model.norm_momentum is not None:
+        batch_norm.set_momentum(model, config.model.norm_momentum)
     stages = _freeze_stages(config.freeze, model, plan.steps_per_epoch)
-    freezer = Freezer(model, stages, chosen(config.freeze.warmup_steps))
+    freezer = Freezer(model, stages, config.freeze.warmup_steps)
     if resumed:
         freezer.continue_from(resumed["step"], resumed["releases"])
     schedule = Schedule(total_steps=plan.total_steps, **config.schedule.model_dump())
@@ -76,10 +77,10 @@ def build_updater(
     hyperparameters = optimizer.model_dump(
         include={"lr", "weight_decay", "momentum", "nesterov", "beta2"}
     )
-    settings = OptimizerSettings(chosen(optimizer.base), **hyperparameters)
+    settings = OptimizerSettings(optimizer.base, **hyperparameters)
     sam = None
     if optimizer.is_sam:
-        sam = Sam(model, optimizer.rho, optimizer.name == "asam", chosen(optimizer.perturbations))
+        sam = Sam(model, optimizer.rho, optimizer.name == "asam", optimizer.perturbations)
     scaling = config.precision.loss_scale
     loss_scale = LossScale(scaling.initial, scaling.floor, scaling.growth_interval)
     updater = Updater(
@@ -87,19 +88,19 @@ def build_updater(
         optimizer=Optimizer(model, settings, schedule, freezer),
         freezer=freezer,
         precision=precision,
-        accumulation=Accumulation(chosen(config.accumulation.steps), config.accumulation.auto),
-        batch_size=chosen(config.batch_size),
+        accumulation=Accumulation(config.accumulation.steps, config.accumulation.auto),
+        batch_size=config.batch_size,
         seed=config.seed,
         loss_scale=loss_scale if precision.name == "fp16" else None,
-        ema=Ema(model, chosen(config.ema.horizon_steps)) if config.ema.enabled else None,
+        ema=Ema(model, config.ema.horizon_steps) if config.ema.enabled else None,
         sam=sam,
         clip_norm=optimizer.clip_norm,
-        compile=config.compile != "auto" and config.compile,
+        compile=config.compile,
         processes=processes,
         timings=Timings(device if config.profile else None),
     )
     if resumed:
-        # A run that was not in fp16, or is given a new first scale, starts from that.
+        # The saved loss scale is kept, unless the user has asked for another initial one.
         earlier = resumed["config"]["precision"]["loss_scale"]["initial"]
         keeps_scale = "loss_scale" in resumed and earlier == scaling.initial
         _restore(updater, resumed, keeps_scale=keeps_scale)

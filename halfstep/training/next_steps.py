@@ -1,38 +1,29 @@
-"""What a run says as it ends or fails, with commands that work when pasted."""
+"""What a run prints as it ends or fails, with commands that work when pasted."""
 
 import shlex
 import shutil
 import sys
 from pathlib import Path
 
-from halfstep.commands.workload import Workload
-from halfstep.config.models import OwnSettings
-from halfstep.config.request import FIT_MODEL
+from halfstep.config.models import FIT_MODEL
 from halfstep.config.schema import TrainConfig
-from halfstep.config.section import chosen
 from halfstep.config.validation import flatten
 from halfstep.engine.checkpoint.run_folder import RunFolder
 from halfstep.engine.logging.reporter import format_metrics
 from halfstep.engine.progress import Plan, Progress
+from halfstep.tasks import TASKS
 from halfstep.terminal import argument
+from halfstep.training.setup import RunSetup
 
 _MAX_IMAGES_NAMED = 32
 _KEYS_TO_AUDIT = (
-    "model.cfg",
-    "model.backbone",
-    "data.root",
-    "data.images",
-    "data.annotations",
-    "weights",
-    "image_size",
-    "batch_size",
-    "seed",
+    *("model.cfg", "model.backbone", "data.root", "data.images", "data.annotations"),
+    *("weights", "image_size", "batch_size", "seed"),
 )
 
 
-def describe_end(
-    config: TrainConfig, folder: RunFolder, plan: Plan, progress: Progress, workload: Workload
-) -> str:
+def describe_end(setup: RunSetup, folder: RunFolder, plan: Plan, progress: Progress) -> str:
+    config, task = setup.config, setup.task
     is_finished = plan.is_finished(progress)
     state = "Finished" if is_finished else "Stopped"
     lines = [f"{state} at step {progress.step:,} of {plan.total_steps:,}."]
@@ -50,18 +41,14 @@ def describe_end(
         lines.append("No checkpoint was written.")
     elif not is_finished:
         commands.append(resume_command(config, folder))
-    elif workload.dataset:
+    elif config.model.name != FIT_MODEL:
         weights = argument("weights", folder.path)
-        source = argument("source", workload.dataset.val.images.path(0) or "YOUR_IMAGES")
-        use = (
-            f"predict {weights} {source}"
-            if workload.can_predict
-            else f"train model=classifier freeze=backbone {weights}"
-        )
-        commands += [
-            _command(config, use),
-            f"{resume_command(config, folder)} epochs={2 * chosen(config.epochs)}",
-        ]
+        if task.can_predict:
+            source = task.sample_path(setup.dataset.splits["val"], 0) or "YOUR_IMAGES"
+            commands.append(_command(config, f"predict {weights} {argument('source', source)}"))
+        elif task.next_command:
+            commands.append(_command(config, f"{task.next_command} {weights}"))
+        commands.append(f"{resume_command(config, folder)} epochs={2 * config.epochs}")
     commands.append(
         f"{_program('tensorboard')} {argument('--logdir', folder.path / 'tensorboard')}"
     )
@@ -74,32 +61,30 @@ def resume_command(config: TrainConfig, folder: RunFolder) -> str:
     return _command(config, f"train {argument('resume', folder.path)}")
 
 
-def explain_non_finite(
-    config: TrainConfig, folder: RunFolder, workload: Workload, step: int
-) -> str:
-    """For a run whose update up to `step` failed."""
-    dataset, indices = workload.dataset, workload.order.whole_batch(step - 1).tolist()
+def explain_non_finite(setup: RunSetup, folder: RunFolder, step: int) -> str:
+    """Name the samples of the failed update that led to `step`, and say how to find the cause."""
+    config, indices = setup.config, setup.order.whole_batch(step - 1).tolist()
     names = [
-        str((dataset and dataset.train.images.path(at)) or f"number {at}")
-        for at in indices[:_MAX_IMAGES_NAMED]
+        str(setup.task.sample_path(setup.dataset.splits["train"], index) or f"number {index}")
+        for index in indices[:_MAX_IMAGES_NAMED]
     ]
-    batch = f"The last batch held {', '.join(names)}{', ...' * (len(indices) > len(names))}."
-    if dataset is None:
+    batch = f"The last batch held {', '.join(names)}{', ...' if len(indices) > len(names) else ''}."
+    if config.model.name == FIT_MODEL:
         return f"{batch}\nTry precision.keep_fp32, another precision, or a lower optimizer.lr."
     if folder.checkpoints.files():
         keys = [argument("weights", folder.path)]
     else:
         settings = dict(flatten(config.model_dump()))
         keys = [argument(key, settings[key]) for key in _KEYS_TO_AUDIT if settings.get(key)]
-        keys += [] if isinstance(config.model, OwnSettings) else [f"model={config.model.name}"]
+        keys += [f"model={config.model.name}"] if config.model.name in TASKS else []
     return (
         f"{batch}\nFor the cause and a remedy, run: {_command(config, ' '.join(['audit', *keys]))}"
     )
 
 
 def _command(config: TrainConfig, arguments: str) -> str:
-    """A checkpoint never names code, so a user's own model is named again."""
-    own = f" {argument('model', config.model.name)}" * isinstance(config.model, OwnSettings)
+    """A checkpoint never names code, so the command must name a user's own model again."""
+    own = "" if config.model.name in TASKS else f" {argument('model', config.model.name)}"
     return f"{_program('halfstep')} {arguments}{own}"
 
 

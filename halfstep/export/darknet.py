@@ -1,0 +1,64 @@
+"""Exporting a YOLO as darknet's weights, cfg and names files."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from halfstep.errors import InputError
+from halfstep.export.checking import check_read_back
+from halfstep.files import atomic_write
+from halfstep.models.yolo import Yolo
+from halfstep.models.yolo.cfg import EXPORT_HEADER, parse_cfg, write_cfg
+from halfstep.models.yolo.weights_file import read_weights_file, weights_file_chunks
+from halfstep.tasks.base import LoadedModel
+from halfstep.tasks.darknet_files import as_yolo
+from halfstep.tasks.detection import canvas_of
+from halfstep.text_files import read_text
+
+
+def write_darknet(loaded: LoadedModel[Any], out: Path) -> str:
+    model = as_yolo(loaded)
+    cfg_file, names_file = out.with_suffix(".cfg"), out.with_suffix(".names")
+    if out in (cfg_file, names_file):
+        raise InputError(
+            f"out={out}: must name the weights file, such as {out.with_suffix('.weights')}."
+        )
+    is_ours = cfg_file.exists() and read_text(cfg_file).startswith(EXPORT_HEADER)
+    names = "".join(f"{name}\n" for name in loaded.classes)
+    if not is_ours and (
+        cfg_file.exists() or (names_file.exists() and read_text(names_file) != names)
+    ):
+        raise InputError(
+            f"out={out}: would overwrite your own {cfg_file.name} or {names_file.name}. Choose "
+            "another name."
+        )
+
+    canvas, state = canvas_of(loaded), model.state_dict()
+    architecture = model.architecture._replace(input_size=(canvas.width, canvas.height))
+    cfg = write_cfg(architecture, letterbox=canvas.resize == "letterbox")
+    seen = (loaded.weights.checkpoint or {}).get("step", 0) * (loaded.config.batch_size or 0)
+    with ExitStack() as files:
+        weights, cfg_partial, names_partial = (
+            files.enter_context(atomic_write(f)) for f in (out, cfg_file, names_file)
+        )
+        cfg_partial.write_text(cfg, encoding="utf-8")
+        names_partial.write_text(names, encoding="utf-8")
+        with weights.open("wb") as file:
+            file.writelines(weights_file_chunks(architecture, state, seen))
+
+        written = parse_cfg(cfg, str(cfg_file))
+        limits = model.nms_iou, model.max_detections
+        copy = Yolo("darknet", loaded.classes, written.anchors, *limits, None, cfg_text=cfg)
+        copy.load_state_dict(read_weights_file(weights, written)[0], strict=False)
+        batch = {"images": torch.randint(256, (1, canvas.height, canvas.width, 3)).byte()}
+        with torch.no_grad():
+            found, expected = (
+                each.scored_boxes(each.forward_batch(batch)) for each in (copy.eval(), model)
+            )
+        check_read_back(out, found, expected, rtol=1e-3, atol=1e-2)
+    return (
+        f"With {cfg_file.name} and {names_file.name}. Read back, it gives the same boxes. Feed it "
+        f"RGB in 0..1, {canvas.resize} to {canvas.width}×{canvas.height}."
+    )

@@ -1,0 +1,65 @@
+"""Predicting on images exactly as evaluation sees them."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from halfstep.data.dataset import ImageFiles, ImageSource
+from halfstep.data.image_files import probe, upright_rgb
+from halfstep.data.image_sets import ImageArray
+from halfstep.engine.contract import Batch
+from halfstep.errors import InputError
+from halfstep.tasks.base import LoadedModel, Prediction
+
+
+def predict_images(
+    loaded: LoadedModel[Any],
+    images: Mapping[str, Path | Image.Image],
+    batch_size: int,
+    min_score: float | None,
+) -> Iterator[tuple[str, list[Prediction] | InputError]]:
+    """Each image's predictions, best first, or else why it could not be read."""
+    if not loaded.task.can_predict:
+        raise InputError(
+            f"{loaded.weights.origin}: {loaded.config.model.name} has no classes to predict. "
+            "Train a classifier on it: model=classifier freeze=backbone weights=RUN"
+        )
+    names = list(images)
+    batches = (names[start : start + batch_size] for start in range(0, len(names), batch_size))
+    return (
+        each
+        for batch in batches
+        for each in _predict(loaded, {n: images[n] for n in batch}, min_score)
+    )
+
+
+def prepare_image(loaded: LoadedModel[Any], image: Path | Image.Image) -> Batch:
+    """A batch of one, on the CPU."""
+    source: ImageSource
+    if isinstance(image, Image.Image):
+        upright = upright_rgb(image)
+        source, sizes = ImageArray(np.asarray(upright)[None]), np.array([upright.size])
+    else:
+        source, sizes = ImageFiles.of([str(image)], [0]), np.array([probe(image).size])
+    return loaded.task.preprocess(loaded, source, sizes)
+
+
+def _predict(
+    loaded: LoadedModel[Any], images: Mapping[str, Path | Image.Image], min_score: float | None
+) -> Iterator[tuple[str, list[Prediction] | InputError]]:
+    singles = {}
+    for name, image in images.items():
+        try:
+            singles[name] = prepare_image(loaded, image)
+        except InputError as problem:
+            yield name, problem
+    if rows := list(singles.values()):
+        device = loaded.precision.device
+        batch = {key: torch.cat([row[key] for row in rows]).to(device) for key in rows[0]}
+        with torch.no_grad(), loaded.precision.autocast():
+            found = loaded.task.predict(loaded, batch, min_score)
+        yield from zip(singles, found, strict=True)

@@ -1,0 +1,90 @@
+"""Image classification: the built-in classifier, and a user's own `halfstep.ImageClassifier`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from halfstep.config.models import OwnSettings
+from halfstep.config.resolve import ResolvedConfig
+from halfstep.config.schema import TrainConfig
+from halfstep.data.image_batches import StoredImages
+from halfstep.data.image_sets import ImageDataset
+from halfstep.engine.contract import Batch
+from halfstep.errors import InputError
+from halfstep.models.classifier import Classifier
+from halfstep.models.classifier.accuracy import AccuracyEvaluator
+from halfstep.models.classifier.base import ImageClassifier
+from halfstep.tasks.base import (
+    EvaluationData,
+    ExportSpec,
+    LoadBatch,
+    LoadedModel,
+    Plots,
+    Prediction,
+)
+from halfstep.tasks.datasets import match_classes
+from halfstep.tasks.images import ImageTask, centre_views, export_metadata, store
+from halfstep.tasks.user_model import build_user_model
+
+Loaded = LoadedModel[ImageClassifier]
+
+
+class ClassificationTask(ImageTask[ImageClassifier]):
+    can_predict = True
+
+    def build_model(self, config: TrainConfig, classes: Sequence[str]) -> ImageClassifier:
+        if not classes:
+            raise InputError(
+                f"data.root={config.data.root}: a classifier needs two or more class folders, and "
+                "this has none. Sort the images into one folder per class, or use model=moco, "
+                "which needs no labels."
+            )
+        if isinstance(config.model, OwnSettings):
+            return build_user_model(config.model, classes, ImageClassifier)
+        return Classifier(classes, **config.model.arguments())
+
+    def validation_data(
+        self, config: ResolvedConfig, classes: list[str], train: StoredImages, val: StoredImages
+    ) -> EvaluationData:
+        views = centre_views(config, [(val, range(len(val.split)))], config.batch_size)
+        return EvaluationData(views, AccuracyEvaluator(classes), len(val.split))
+
+    def evaluation_data(
+        self, loaded: Loaded, dataset: ImageDataset, split: str, batch_size: int
+    ) -> EvaluationData:
+        labels, names = match_classes(loaded, dataset.classes)
+        relabelled = replace(dataset.splits[split], labels=labels[dataset.splits[split].labels])
+        known = np.flatnonzero(relabelled.labels >= 0).tolist()
+        stored = store(loaded.config, dataset, relabelled)
+        views = centre_views(loaded.config, [(stored, known)], batch_size)
+        return EvaluationData(views, AccuracyEvaluator(names), len(known))
+
+    def plots(self, dataset: ImageDataset, batch: LoadBatch, outputs: list[Any]) -> Plots:
+        from halfstep.visualization.task_plots import classification_plots  # a slow import
+
+        return classification_plots(dataset, batch, outputs)
+
+    def predict(
+        self, loaded: Loaded, batch: Batch, min_score: float | None
+    ) -> list[list[Prediction]]:
+        """Without `min_score`, only each image's likeliest class."""
+        scores, labels = loaded.model.logits(batch["images"]).softmax(dim=1).sort(descending=True)
+        if min_score is None:
+            scores, labels, min_score = scores[:, :1], labels[:, :1], 0
+        classes = loaded.classes
+        rows = (
+            zip(*row, strict=True) for row in zip(scores.tolist(), labels.tolist(), strict=True)
+        )
+        return [
+            [Prediction(classes[label], score) for score, label in row if score >= min_score]
+            for row in rows
+        ]
+
+    def export_spec(self, loaded: Loaded) -> ExportSpec:
+        return ExportSpec(
+            lambda images: (loaded.model.logits(images).softmax(dim=1),),
+            outputs=["scores"],
+            metadata=export_metadata(loaded.config),
+        )

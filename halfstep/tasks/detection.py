@@ -1,0 +1,241 @@
+"""Object detection: the YOLOs, SSD, Faster R-CNN, and a user's own `halfstep.Detector`."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from halfstep.config.datasets import DetectionData
+from halfstep.config.models import DarknetSettings, DetectorOnBackbone, ModelSettings, OwnSettings
+from halfstep.config.resolve import model_defaults
+from halfstep.config.schema import TrainConfig
+from halfstep.config.validation import with_defaults
+from halfstep.data.augment import Augmentation, Augmenter
+from halfstep.data.batches import InferenceBatches, TrainingBatches, ValidationBatches
+from halfstep.data.canvas import Canvas
+from halfstep.data.dataset import CROWD, DetectionDataset, ImageSource, Split
+from halfstep.data.fitted_images import FittedImages
+from halfstep.engine.checkpoint.weight_sources import Weights
+from halfstep.engine.contract import Batch
+from halfstep.errors import InputError
+from halfstep.models.average_precision import DetectionEvaluator
+from halfstep.models.detector import DataProfile, Detector
+from halfstep.models.faster_rcnn import FasterRcnn
+from halfstep.models.ssd import Ssd
+from halfstep.models.yolo import Yolo
+from halfstep.models.yolo.cfg import parse_cfg
+from halfstep.tasks import base
+from halfstep.tasks.base import LoadedModel, Metadata, Plots, Prediction, RunContext
+from halfstep.tasks.darknet_files import network_of
+from halfstep.tasks.datasets import describe_storage, match_classes, read_detection_dataset
+from halfstep.tasks.user_model import build_user_model
+
+DETECTORS: dict[str, type[Detector]] = {
+    **dict.fromkeys(("yolov3", "yolov3_tiny", "yolov3_spp", "darknet"), Yolo),
+    "ssd": Ssd,
+    "faster_rcnn": FasterRcnn,
+}
+_DEFAULT_MIN_SCORE = 0.25
+_FEW_IMAGES = 5_000
+
+
+class DetectionTask(base.Task[DetectionDataset, Detector]):
+    can_predict = True
+
+    def read_dataset(self, config: TrainConfig, *, to_train: bool) -> DetectionDataset:
+        _stride(config.model, config.image_size)  # Refuse a bad size before the slow reading.
+        return read_detection_dataset(_data(config), to_train=to_train)
+
+    def resolve(
+        self,
+        config: TrainConfig,
+        dataset: DetectionDataset,
+        weights: Weights | None,
+        saved: Metadata,
+    ) -> tuple[TrainConfig, Metadata]:
+        model, resize = config.model, _data(config).resize
+        size = config.image_size or model_defaults(config).image_size
+        if saved:
+            canvas = Canvas(**saved["canvas"])
+        elif isinstance(model, DarknetSettings) and not config.image_size:
+            canvas = Canvas(*network_of(model).input_size, resize)
+            size = max(canvas.width, canvas.height)
+        else:
+            canvas = Canvas.for_images(dataset.train.sizes, size, _stride(model, size), resize)
+        for each in (canvas, *_multiscale_canvases(model, canvas)):
+            _check_canvas(model, each)
+
+        train, val = _fit_images(dataset, canvas)
+        fits_in_memory = train.total_bytes + val.total_bytes <= config.data.cache_gib * 2**30
+        defaults: dict[str, Any] = {"image_size": size, "data.cache": fits_in_memory}
+        if model.name in DETECTORS and not saved:
+            # Heads that come with the initial weights were trained on those weights' anchors.
+            has_heads = weights and weights.settings.get("name") == model.name
+            inherited = (
+                weights.settings if weights and has_heads and not config.weights_part else {}
+            )
+            profile = DataProfile(size, _box_sizes(dataset.train, train), inherited)
+            fitted = DETECTORS[model.name].fit_settings(model.model_dump(), profile)
+            defaults |= {f"model.{key}": value for key, value in fitted.items()}
+        return with_defaults(config, defaults), {"canvas": asdict(canvas)}
+
+    def build_model(self, config: TrainConfig, classes: Sequence[str]) -> Detector:
+        if isinstance(config.model, OwnSettings):
+            return build_user_model(config.model, classes, Detector)  # type: ignore[type-abstract]
+        return DETECTORS[config.model.name](classes=classes, **config.model.arguments())
+
+    def training_data(self, run: RunContext[Detector], dataset: DetectionDataset) -> base.TaskData:
+        config, model, metadata, order = run
+        canvas = Canvas(**metadata["canvas"])
+        train, val = _fit_images(dataset, canvas)
+        if config.data.cache:
+            train.cache_in_memory()
+            val.cache_in_memory()
+        augmentation = Augmentation(**config.data.augment.model_dump())
+        augmenter = Augmenter(dataset.train, train, augmentation)
+        storage = describe_storage(config.data, train.total_bytes + val.total_bytes)
+        return base.TaskData(
+            TrainingBatches(augmenter, order, _multiscale_canvases(config.model, canvas)),
+            _evaluation_data(model, dataset.val, val, dataset.classes, order.batch_size),
+            summary={
+                "data": f"{dataset.description}\n"
+                f"train {_counts(dataset.train)}; val {_counts(dataset.val)}",
+                "images": f"{canvas.width}×{canvas.height}, {canvas.resize}, {storage}",
+            },
+            warnings=_pretraining_hint(config, len(dataset.train)),
+        )
+
+    def evaluation_data(
+        self, loaded: LoadedModel[Detector], dataset: DetectionDataset, split: str, batch_size: int
+    ) -> base.EvaluationData:
+        labels, names = match_classes(loaded, dataset.classes)
+        whole = dataset.splits[split]
+        objects = whole.all_objects._replace(labels=labels[whole.all_objects.labels])
+        is_known = objects.labels >= 0
+        offsets = np.concatenate([[0], np.cumsum(is_known)])[whole.offsets]
+        known = replace(whole, all_objects=objects.select(is_known), offsets=offsets)
+        images = FittedImages(known.images, known.sizes, canvas_of(loaded))
+        return _evaluation_data(loaded.model, known, images, names, batch_size)
+
+    def has_static_shapes(self, config: TrainConfig) -> bool:
+        return DETECTORS.get(config.model.name) in (Yolo, Ssd)
+
+    def sample_path(self, split: Split, index: int) -> Path | None:
+        return split.images.path(index)
+
+    def plots(self, dataset: DetectionDataset, batch: base.LoadBatch, outputs: list[Any]) -> Plots:
+        from halfstep.visualization.task_plots import (
+            detection_plots,  # matplotlib is slow to import.
+        )
+
+        return detection_plots(dataset, batch, outputs)
+
+    def input_metadata(self, config: TrainConfig, saved: Metadata, size: int | None) -> Metadata:
+        canvas = Canvas(**saved["canvas"])
+        if size:
+            canvas = canvas.at_size(size, _stride(config.model, size))
+        canvas = replace(canvas, resize=_data(config).resize)
+        _check_canvas(config.model, canvas)
+        return saved | {"canvas": asdict(canvas)}
+
+    def preprocess(self, loaded: LoadedModel[Detector], image: ImageSource, sizes: Any) -> Batch:
+        return InferenceBatches(FittedImages(image, sizes, canvas_of(loaded)), 1)[0]
+
+    def predict(
+        self, loaded: LoadedModel[Detector], batch: Batch, min_score: float | None
+    ) -> list[list[Prediction]]:
+        found = loaded.model.predict(batch, _DEFAULT_MIN_SCORE if min_score is None else min_score)
+        by_image = (zip(*(column.tolist() for column in each), strict=True) for each in found)
+        classes = loaded.classes
+        return [
+            [Prediction(classes[label], score, tuple(box)) for box, score, label in rows]
+            for rows in by_image
+        ]
+
+    def export_spec(self, loaded: LoadedModel[Detector]) -> base.ExportSpec:
+        model, canvas = loaded.model, canvas_of(loaded)
+        return base.ExportSpec(
+            lambda images: model.scored_boxes(model.forward_batch({"images": images})),
+            outputs=["boxes", "scores"],
+            metadata={
+                "preprocessing": asdict(canvas) | {"padding": int(canvas.blank()[0, 0, 0])},
+                "postprocessing": {
+                    "nms_iou": model.nms_iou,
+                    "max_detections": model.max_detections,
+                },
+            },
+            is_two_stage=isinstance(model, FasterRcnn),
+        )
+
+
+def canvas_of(loaded: LoadedModel[Any]) -> Canvas:
+    return Canvas(**loaded.metadata["canvas"])
+
+
+def _data(config: TrainConfig) -> DetectionData:
+    return cast(DetectionData, config.data)  # The schema refuses other data for a detector.
+
+
+def _stride(model: ModelSettings, image_size: int | None = None) -> int:
+    """The canvas's sides must be multiples of this, and so must `image_size`."""
+    if isinstance(model, OwnSettings):
+        stride = model.stride
+    else:
+        stride = DETECTORS[model.name].stride_for(model.model_dump())
+    if image_size and image_size % stride:
+        below = image_size // stride * stride
+        nearest = " or ".join(str(size) for size in (below, below + stride) if size)
+        rule = f"{model.name} needs a multiple of {stride}"
+        raise InputError(f"image_size={image_size}: {rule}, such as {nearest}.")
+    return stride
+
+
+def _multiscale_canvases(model: ModelSettings, canvas: Canvas) -> list[Canvas]:
+    return (
+        canvas.multiscale_canvases(_stride(model)) if getattr(model, "multi_scale", False) else []
+    )
+
+
+def _check_canvas(model: ModelSettings, canvas: Canvas) -> None:
+    """A darknet cfg may join feature maps whose sizes only agree on some canvases."""
+    if isinstance(model, DarknetSettings) and model.cfg_text:
+        parse_cfg(model.cfg_text, model.cfg or "model.cfg", (canvas.width, canvas.height))
+
+
+def _fit_images(dataset: DetectionDataset, canvas: Canvas) -> list[FittedImages]:
+    return [FittedImages(each.images, each.sizes, canvas) for each in (dataset.train, dataset.val)]
+
+
+def _evaluation_data(
+    model: Detector, split: Split, images: FittedImages, classes: list[str], batch_size: int
+) -> base.EvaluationData:
+    batches = ValidationBatches(images, batch_size, split)
+    evaluator = DetectionEvaluator(split, classes, model.max_detections)
+    return base.EvaluationData(batches, evaluator, len(split))
+
+
+def _pretraining_hint(config: TrainConfig, images: int) -> list[str]:
+    is_small = not config.data.is_generated and images < _FEW_IMAGES
+    if not is_small or config.weights or not isinstance(config.model, DetectorOnBackbone):
+        return []
+    backbone = "resnet50" if config.model.backbone == "resnet50" else "resnet18"
+    return [
+        f"{images:,} images are few to learn from scratch. A pretrained backbone does better: "
+        f"model.backbone={backbone} weights=hf:timm/{backbone}.a1_in1k"
+    ]
+
+
+def _box_sizes(split: Split, images: FittedImages) -> torch.Tensor:
+    """(K, 2): the widths and heights on the canvas of the boxes that are trained on."""
+    boxes = split.all_objects.boxes
+    scales = np.repeat(images.scales, np.diff(split.offsets), axis=0)
+    sizes = (boxes[:, 2:] - boxes[:, :2]) * scales
+    is_learned = split.all_objects.kinds != CROWD
+    return torch.from_numpy(sizes[is_learned] if is_learned.any() else sizes)
+
+
+def _counts(split: Split) -> str:
+    return f"{len(split):,} images, {len(split.all_objects.labels):,} boxes"

@@ -1,0 +1,1 @@
+"""From a checked config to a finished run. Start reading at `run.py`. Internal."""

@@ -1,0 +1,67 @@
+"""From what was typed to a finished run."""
+
+import logging
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from halfstep.config.request import TrainRequest
+from halfstep.engine.checkpoint.run_files import make_output_folder
+from halfstep.engine.distributed.processes import is_launched, process_group
+from halfstep.tasks.base import Task
+from halfstep.terminal import logging_to
+from halfstep.training.builders import build_plan, build_updater
+from halfstep.training.launch import check_launch, launch
+from halfstep.training.resume import claim_folder, find_start, restore_progress
+from halfstep.training.setup import set_up_run
+from halfstep.training.summary import describe_start
+from halfstep.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+class RunResult(NamedTuple):
+    exit_status: int
+    folder: Path
+
+
+def run_training(request: TrainRequest, task: Task[Any, Any] | None = None) -> RunResult:
+    """Every process runs this. `task` replaces the one that the config would choose."""
+    with process_group() as processes, ExitStack() as locks:
+        # 1. Decide between a new run and a resume, and lock a resumed run's folder.
+        start = processes.run_on_main(partial(find_start, request, processes.world_size, locks))
+        if start.folder and start.is_finished:
+            return RunResult(0, start.folder.path)
+
+        # 2. For `devices=N`, launch one process per device with the same arguments.
+        config = start.config
+        if config.devices > 1 and not is_launched():
+            check_launch(config.devices, config.device)
+            locks.close()
+            run_dir = str(start.folder.path) if start.folder else config.run_dir
+            path = make_output_folder(run_dir, config.model.name)
+            arguments = ["train", *request.arguments, f"run_dir={path}"]
+            return RunResult(launch(arguments, config.devices, config.device), path)
+
+        # 3. Resolve the config, and build the model, its data and the engine's objects.
+        setup = processes.run_on_all(partial(set_up_run, config, start.checkpoint, processes, task))
+        plan = build_plan(setup.config, setup.order)
+        progress = processes.run_on_all(partial(restore_progress, start, setup, plan))
+        updater = processes.run_on_all(
+            partial(build_updater, setup.config, setup.model, plan, start.checkpoint, processes)
+        )
+
+        # 4. Only now claim a new run's folder, so that bad input leaves nothing behind.
+        folder = start.folder or processes.run_on_main(partial(claim_folder, config, locks))
+        if processes.is_main:
+            locks.enter_context(logging_to(folder.log_file()))
+        log.info("\n".join([describe_start(setup, updater, plan, folder), *start.messages]))
+        for warning in (*setup.dataset.notes, *setup.data.warnings):
+            log.warning(warning)
+        if setup.has_random_weights and any(updater.freezer.unfreeze_steps().values()):
+            log.warning("The frozen weights are random, since no weights= was given.")
+        del start  # This frees the checkpoint's memory.
+
+        # 5. Train.
+        return RunResult(Trainer(setup, folder, updater, plan, progress).train(), folder.path)

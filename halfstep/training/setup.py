@@ -1,0 +1,91 @@
+"""Resolving a checked config, and building the model and the data that it describes."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from halfstep.config.resolve import ResolvedConfig, resolve_recipe, total_steps
+from halfstep.config.schema import TrainConfig
+from halfstep.config.validation import validate, with_defaults, with_values
+from halfstep.data.order import Order
+from halfstep.engine.checkpoint.format import Checkpoint
+from halfstep.engine.checkpoint.transfer import load_initial_weights
+from halfstep.engine.contract import Model
+from halfstep.engine.device import choose_device, own_device_name, set_up_device, usable_cores
+from halfstep.engine.distributed.processes import SINGLE_PROCESS, Processes
+from halfstep.engine.precision import choose_precision
+from halfstep.tasks import task_for
+from halfstep.tasks.base import Dataset, Metadata, RunContext, Task, TaskData
+from halfstep.tasks.datasets import with_absolute_paths
+from halfstep.tasks.initial_weights import read_initial_weights, resolve_backbone
+
+_MAX_WORKERS = 8
+_MIN_STEPS_TO_COMPILE = 20_000  # an estimate of where minutes of compiling are repaid
+
+
+@dataclass(frozen=True)
+class RunSetup:
+    config: ResolvedConfig
+    task: Task[Any, Any]
+    model: Model
+    dataset: Dataset
+    metadata: Metadata
+    order: Order
+    data: TaskData
+    weights_report: list[str]  # where the initial weights came from, and what was loaded
+    has_random_weights: bool
+
+
+def set_up_run(
+    config: TrainConfig,
+    resumed: Checkpoint | None = None,
+    processes: Processes = SINGLE_PROCESS,
+    task: Task[Any, Any] | None = None,
+) -> RunSetup:
+    """A resumed run's config is resolved already, so it keeps its choices."""
+    task = task or task_for(config)
+    config = _set_up_hardware(config)
+    config, weights = (config, None) if resumed else read_initial_weights(config)
+    config = resolve_backbone(config, weights)
+
+    config = with_values(config, {"data": with_absolute_paths(config.data)})
+    dataset = task.read_dataset(config, to_train=True)
+    samples = len(dataset.splits["train"])
+    config = resolve_recipe(config, samples, processes.world_size)
+    config, metadata = task.resolve(config, dataset, weights, resumed["data"] if resumed else {})
+    resolved = validate(_resolve_speed(config, task, samples).to_tree(), ResolvedConfig)
+    fingerprint = dataset.fingerprint()
+    metadata |= {"classes": dataset.classes, "train_images": samples, "fingerprint": fingerprint}
+
+    torch.manual_seed(resolved.seed)
+    model, report = task.build_model(resolved, dataset.classes), []
+    if weights:
+        transfer = load_initial_weights(model, weights, dataset.classes, resolved.weights_part)
+        report = [weights.origin, *transfer.describe()]
+    order = Order(samples, resolved.batch_size, resolved.seed, processes.rank, processes.world_size)
+    data = task.training_data(RunContext(resolved, model, metadata, order), dataset)
+    is_random = not (weights or resumed or task.brings_own_weights)
+    return RunSetup(resolved, task, model, dataset, metadata, order, data, report, is_random)
+
+
+def _set_up_hardware(config: TrainConfig) -> TrainConfig:
+    device = choose_device(own_device_name(config.device))
+    set_up_device(device, deterministic=config.deterministic)
+    precision = choose_precision(config.precision.name, device)
+    return with_values(config, {"device": str(device), "precision.name": precision})
+
+
+def _resolve_speed(config: TrainConfig, task: Task[Any, Any], samples: int) -> TrainConfig:
+    """Loader workers and compiling only pay on a GPU. On a CPU they take time from the model."""
+    is_on_gpu = config.device != "cpu"
+    if config.compile == "auto":
+        is_long = total_steps(config, samples) >= _MIN_STEPS_TO_COMPILE
+        pays = is_on_gpu and is_long and task.has_static_shapes(config)
+        config = with_values(config, {"compile": pays})
+    cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", config.devices))
+    workers = min(_MAX_WORKERS, max(0, cores - 1))
+    return with_defaults(
+        config, {"workers": workers if is_on_gpu and task.needs_workers(config) else 0}
+    )

@@ -1,0 +1,89 @@
+"""The summary that a run prints as it starts."""
+
+import math
+
+from halfstep.config.resolve import ResolvedConfig
+from halfstep.config.schema import OptimizerSettings
+from halfstep.engine.checkpoint.run_folder import RunFolder
+from halfstep.engine.device import describe_device
+from halfstep.engine.progress import Plan
+from halfstep.engine.update import Updater
+from halfstep.training.setup import RunSetup
+
+_MAX_CLASSES_NAMED = 12
+_LABEL_WIDTH = 11
+
+
+def describe_start(setup: RunSetup, updater: Updater, plan: Plan, folder: RunFolder) -> str:
+    config, classes = setup.config, setup.dataset.classes
+    parameters = sum(weight.numel() for weight in setup.model.parameters())
+    more_classes = ", ..." if len(classes) > _MAX_CLASSES_NAMED else ""
+    named = f"{len(classes)}: {', '.join(classes[:_MAX_CLASSES_NAMED])}{more_classes}"
+    averaging = f"; EMA over {config.ema.horizon_steps:,} steps" if config.ema.enabled else ""
+    compiled = ", compiled" if config.compile else ""
+    rows = {
+        "model": f"{_describe_model(config)}, {parameters:,} parameters",
+        "weights": "random" if setup.has_random_weights else "\n".join(setup.weights_report),
+        "device": f"{describe_device(updater.device)}, {config.workers} loader workers{compiled}",
+        "precision": _describe_precision(config, updater),
+        **setup.data.summary,
+        "classes": named if classes else "",
+        "batch": _describe_batch(config, updater.processes.world_size),
+        "length": f"{config.epochs:,} epochs × {plan.steps_per_epoch:,} steps "
+        f"= {plan.total_steps:,} steps",
+        "optimizer": f"{_describe_optimizer(config.optimizer)} at {config.optimizer.lr:g}, "
+        f"{config.schedule.name} after {config.schedule.warmup_steps:,} warm-up steps{averaging}",
+        "run folder": str(folder.path),
+    }
+    return "\n".join(
+        f"{label:<{_LABEL_WIDTH}}" + text.replace("\n", "\n" + " " * _LABEL_WIDTH)
+        for label, text in rows.items()
+        if text
+    )
+
+
+def _describe_model(config: ResolvedConfig) -> str:
+    model, text = config.model, str(config.model.name)
+    if backbone := getattr(model, "backbone", None):
+        text += f" on {backbone}"
+        usual, small = model.on_own_data.backbone, model.on_generated_data.backbone
+        if config.data.is_generated and backbone == small != usual:
+            text += f" (smaller for the generated data; {usual} on yours)"
+    if getattr(model, "width", 64) != 64:
+        text += f", width {getattr(model, 'width', None)}"
+    if getattr(model, "stem", None) == "small":
+        text += ", small-image stem"
+    if norm := getattr(model, "norm", None):
+        text += f", {norm} batch norm"
+    return text
+
+
+def _describe_optimizer(optimizer: OptimizerSettings) -> str:
+    if not optimizer.is_sam:
+        return optimizer.name
+    unit = optimizer.perturb.replace("_", "-")
+    return f"{optimizer.name} (rho {optimizer.rho:g}, once per {unit}) over {optimizer.base}"
+
+
+def _describe_precision(config: ResolvedConfig, updater: Updater) -> str:
+    precision = updater.precision
+    text: str = precision.name
+    if updater.loss_scale:
+        text += f", loss scale {updater.loss_scale.value:g}"
+    if precision.is_half and config.precision.keep_fp32:
+        text += f", with {', '.join(config.precision.keep_fp32)} in fp32"
+    if config.precision.tf32 and precision.device.type == "cuda":
+        text += ", TF32 convolutions" if precision.tf32 else ", TF32 off because of keep_fp32"
+    if precision.is_emulated:
+        text += f" (real {precision.name} rounding around this CPU's fp32 kernels)"
+    return text
+
+
+def _describe_batch(config: ResolvedConfig, world_size: int) -> str:
+    steps = min(config.accumulation.steps, math.ceil(config.batch_size / world_size))
+    mean_size = config.batch_size / (steps * world_size)
+    sizes = " or ".join(map(str, sorted({math.floor(mean_size), math.ceil(mean_size)})))
+    factors = [f"{world_size} processes"] if world_size > 1 else []
+    factors += [f"{steps} micro-batches" if steps > 1 else "1 micro-batch", sizes]
+    auto = ", split further if memory runs out" if config.accumulation.auto else ""
+    return f"{config.batch_size} images per update = {' × '.join(factors)}{auto}"
