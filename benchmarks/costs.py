@@ -15,6 +15,7 @@ import halfstep
 from benchmarks.measuring import Bench, Row, in_turn, run_module, seconds_of
 from halfstep.config.arguments import parse_arguments
 from halfstep.config.request import read_config
+from halfstep.data.loader import load_batches
 from halfstep.engine.checkpoint.folder import CheckpointFolder
 from halfstep.engine.checkpoint.saver import CheckpointSaver, SavePolicy
 from halfstep.engine.logging.metrics_log import MetricsLog, read_rows

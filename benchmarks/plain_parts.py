@@ -24,9 +24,8 @@ from torchvision.transforms import v2
 from halfstep.config.arguments import parse_arguments
 from halfstep.config.request import read_config
 from halfstep.data.batches import NO_OBJECT
-from halfstep.data.dataset import Split
+from halfstep.data.dataset import ImageSplit, Split
 from halfstep.data.image_files import Size
-from halfstep.data.image_sets import ImageSplit
 from halfstep.engine.device import choose_device
 from halfstep.tasks.images import image_size
 from halfstep.training.setup import set_up_run

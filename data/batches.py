@@ -24,16 +24,13 @@ _STEPS_PER_SCALE = 10
 class TrainingBatches:
     augmenter: Augmenter
     order: Order
-    multiscale_canvases: Sequence[
-        Canvas
-    ] = ()  # for multi-scale training, the canvases to draw from
+    multiscale_canvases: Sequence[Canvas] = ()
 
     def __getitem__(self, step: int) -> dict[str, Tensor]:
         """`images` (N, H, W, 3) uint8, `colour_maps` (N, 3, 4), and padded `boxes` and `labels`."""
         canvases = self.multiscale_canvases or [self.augmenter.images.canvas]
-        canvas = canvases[
-            int(self.order.batch_generator(step // _STEPS_PER_SCALE).integers(len(canvases)))
-        ]
+        draw = self.order.batch_generator(step // _STEPS_PER_SCALE)
+        canvas = canvases[int(draw.integers(len(canvases)))]
         samples = [self.augmenter.sample(index, rng, canvas) for index, rng in self.order.at(step)]
         if not samples:
             return {}

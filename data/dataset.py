@@ -1,11 +1,12 @@
-"""A detection dataset as every reader delivers it."""
+"""A dataset as every reader delivers it: splits of images, with boxes or classes."""
 
 import hashlib
 import os
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Protocol, Self
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,6 +63,43 @@ class ImageFiles:
 
 
 @dataclass(frozen=True)
+class ImageArray:
+    pixels: NDArray[np.uint8]  # (N, H, W, 3), or (N, H, W) for grey
+
+    def split(self, labels: NDArray[np.int64]) -> "ImageSplit":
+        return ImageSplit(self, np.tile(self.pixels.shape[2:0:-1], (len(labels), 1)), labels)
+
+    def read(self, index: int, at_least: Size) -> Image.Image:
+        return Image.fromarray(self.pixels[index]).convert("RGB")
+
+    def checksum(self, index: int) -> int:
+        return zlib.crc32(self.pixels[index].tobytes())
+
+    def path(self, index: int) -> None:
+        return None
+
+
+@dataclass(frozen=True)
+class ImageSplit:
+    """N images with one class each."""
+
+    images: ImageSource
+    sizes: NDArray[np.int64]  # (N, 2): width, height
+    labels: NDArray[np.int64]  # (N,); zeros where there are no classes
+    has_boxes = False
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def annotations(self) -> tuple[NDArray[Any], ...]:
+        return (self.labels,)
+
+    def ground_truth(self, index: int) -> list[tuple[Any, int, int]]:
+        return [(None, int(self.labels[index]), NORMAL)]
+
+
+@dataclass(frozen=True)
 class Split:
     """N images and their objects, in flat arrays that forked workers share without copying."""
 
@@ -84,8 +122,16 @@ class Split:
     def labels(self) -> NDArray[np.int64]:
         return self.all_objects.labels
 
+    @property
+    def annotations(self) -> tuple[NDArray[Any], ...]:
+        return self.sizes, self.offsets, *self.all_objects
+
     def objects(self, index: int) -> Objects:
         return self.all_objects.select(slice(self.offsets[index], self.offsets[index + 1]))
+
+    def ground_truth(self, index: int) -> list[tuple[Any, int, int]]:
+        """Return (box, label, kind) for each of an image's objects."""
+        return list(zip(*(column.tolist() for column in self.objects(index)), strict=True))
 
     def targets(self, index: int) -> Objects:
         """Return the objects to train on, which excludes crowds."""
@@ -93,26 +139,33 @@ class Split:
         return objects.select(objects.kinds != CROWD)
 
 
+SplitT = TypeVar("SplitT", Split, ImageSplit)
+
+
 @dataclass(frozen=True)
-class DetectionDataset:
+class SplitDataset(Generic[SplitT]):
     description: str
-    classes: list[str]
-    splits: dict[str, Split]  # some of train, val and test
+    classes: list[str]  # empty for unlabelled images
+    splits: dict[str, SplitT]  # some of train, val and test
     notes: list[str] = field(default_factory=list)  # what the reader chose or left out
 
     @property
-    def train(self) -> Split:
+    def train(self) -> SplitT:
         return self.splits["train"]
 
     @property
-    def val(self) -> Split:
+    def val(self) -> SplitT:
         return self.splits["val"]
 
     def fingerprint(self) -> str:
-        """Hash the images, their order and their objects, but not their location."""
+        """Hash the images, their order and their labels, but not their location."""
         digest = hashlib.sha256()
-        for split in (self.train, self.val):
+        for split in (self.splits["train"], self.splits["val"]):
             checksums = np.array([split.images.checksum(i) for i in range(len(split))], np.int64)
-            for array in (checksums, split.sizes, split.offsets, *split.all_objects):
+            for array in (checksums, *split.annotations):
                 digest.update(array.tobytes())
         return digest.hexdigest()
+
+
+DetectionDataset = SplitDataset[Split]
+ImageDataset = SplitDataset[ImageSplit]

@@ -32,9 +32,8 @@ class FittedImages:
     def __getitem__(self, index: int) -> Pixels:
         size = Size(*self._fitted[index].tolist())
         if self._cache is None:
-            return np.asarray(
-                self._source.read(index, size).resize(size, Image.Resampling.BILINEAR)
-            )
+            image = self._source.read(index, size)
+            return np.asarray(image.resize(size, Image.Resampling.BILINEAR))
         flat = self._cache[self._offsets[index] : self._offsets[index + 1]]
         return flat.reshape(size.height, size.width, 3)
 

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from halfstep.data.canvas import Canvas
+from halfstep.data.dataset import ImageSplit
 from halfstep.data.fitted_images import FittedImages
-from halfstep.data.image_sets import ImageSplit
 from halfstep.data.order import Order
 from halfstep.data.rendering import COLOUR_OPERATIONS, render
 from halfstep.data.views import (
@@ -94,7 +94,7 @@ class CentreViews:
     sources: Sequence[tuple[StoredImages, Sequence[int]]]
     batch_size: int
     image_size: int
-    share: float
+    crop_fraction: float
 
     def __len__(self) -> int:
         return sum(math.ceil(len(chosen) / self.batch_size) for _, chosen in self.sources)
@@ -102,16 +102,15 @@ class CentreViews:
     def __getitem__(self, number: int) -> dict[str, Tensor]:
         source, indices = self._locate(number)
         stored = self.sources[source][0]
-        views = centre_views(stored.split.sizes[indices], self.share)
+        views = centre_views(stored.split.sizes[indices], self.crop_fraction)
         return stored.request(indices) | {"views": torch.from_numpy(views)}
 
     def finish(self, request: dict[str, Tensor], number: int) -> dict[str, Tensor]:
         """On the device: `images` (N, side, side, 3) uint8; `labels`, `indices`, `sources` (N,)."""
         source, _ = self._locate(number)
+        stored = self.sources[source][0].fetch(request)
         return {
-            "images": render(
-                self.sources[source][0].fetch(request), request["views"], self.image_size
-            ),
+            "images": render(stored, request["views"], self.image_size),
             "labels": request["labels"],
             "indices": request["indices"],
             "sources": torch.full_like(request["labels"], source),

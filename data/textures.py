@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from halfstep.data.image_sets import ImageArray, ImageDataset, ImageSplit
+from halfstep.data.dataset import ImageArray, ImageDataset, ImageSplit
 
 CLASSES = ["checks", "diagonals", "dots", "horizontals", "rings", "verticals"]
 _SIDE = 32

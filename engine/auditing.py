@@ -144,10 +144,7 @@ class Auditor:
 
 
 def _largest(values: Any) -> float:
-    tensors = [
-        each
-        for each in tree_leaves(values)
-        if isinstance(each, Tensor) and each.is_floating_point() and each.numel()
-    ]
+    leaves = filter(torch.is_tensor, tree_leaves(values))
+    tensors = [each for each in leaves if each.is_floating_point() and each.numel()]
     peaks = [each.detach().abs().max().nan_to_num(math.inf, math.inf).item() for each in tensors]
     return max(peaks, default=0.0)

@@ -13,14 +13,12 @@ from halfstep.errors import InputError
 
 PrecisionName = Literal["fp32", "fp16", "bf16"]
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-_FIRST_BF16_CAPABILITY = (8, 0)
+_AMPERE = (8, 0)  # the first compute capability with bf16
 
 
 def supports_bf16(device: torch.device) -> bool:
     """Whether the device can run bf16. Every CPU can, if only by emulation."""
-    return (
-        device.type != "cuda" or torch.cuda.get_device_capability(device) >= _FIRST_BF16_CAPABILITY
-    )
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= _AMPERE
 
 
 def choose_precision(name: PrecisionName | Literal["auto"], device: torch.device) -> PrecisionName:

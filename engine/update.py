@@ -71,8 +71,7 @@ class Updater:
     def update(self, batch: Batch, step: int, samples: int | None = None) -> Outcome:
         """Train on the batch at this 0-based step, or skip it and change nothing.
 
-        With several processes, `batch` is this one's shard, and `samples` the whole batch's
-        size.
+        With several processes, `batch` is this one's shard, and `samples` counts them all.
         """
         samples = samples or batch_length(batch)
         self.is_consistent = False

@@ -83,10 +83,8 @@ def fit(model: Model, training: Any, validation: Any = None, *overrides: str) ->
         )
     with messages_on_console():
         request = read_fit_request(parse_arguments(overrides))
-        dataset = SampleDataset(
-            {"train": training, "val": [] if validation is None else validation}
-        )
-        return _result(run_training(request, CustomTask(model, dataset)))
+        splits = {"train": training, "val": [] if validation is None else validation}
+        return _result(run_training(request, CustomTask(model, SampleDataset(splits))))
 
 
 def load(weights: StrPath, *overrides: str) -> Predictor:

@@ -91,11 +91,7 @@ def _in_pixels(record: Record, found: Probe, in_fractions: bool, flagged: Flagge
 
 
 def _clipped(
-    boxes: list[Box],
-    record: Record,
-    found: Probe,
-    parsed: ParsedLabels,
-    flagged: Flagged,
+    boxes: list[Box], record: Record, found: Probe, parsed: ParsedLabels, flagged: Flagged
 ) -> list[Box]:
     width, height = found.size
     kept = []

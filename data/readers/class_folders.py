@@ -6,9 +6,8 @@ from collections import defaultdict
 import numpy as np
 
 from halfstep.class_names import clean_name
-from halfstep.data.dataset import ImageFiles
+from halfstep.data.dataset import ImageDataset, ImageFiles, ImageSplit
 from halfstep.data.image_files import Probe, probe
-from halfstep.data.image_sets import ImageDataset, ImageSplit
 from halfstep.data.readers.file_index import image_files
 from halfstep.data.readers.records import ParsedLabels
 from halfstep.data.readers.splits import hold_out, role_of

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from torchvision import datasets
 
-from halfstep.data.image_sets import ImageArray, ImageDataset
+from halfstep.data.dataset import ImageArray, ImageDataset
 from halfstep.errors import InputError, first_line
 
 _READERS = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "fashion_mnist": "FashionMNIST"}

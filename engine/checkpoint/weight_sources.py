@@ -89,11 +89,9 @@ def _read_safetensors(path: Path) -> Weights:
     with safe_open(path, "pt") as file:
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         ours = (file.metadata() or {}).get(METADATA_KEY)
-    return (
-        _with_metadata(str(path), tensors, json.loads(ours))
-        if ours
-        else Weights(str(path), tensors)
-    )
+    if not ours:
+        return Weights(str(path), tensors)
+    return _with_metadata(str(path), tensors, json.loads(ours))
 
 
 def _read_file(path: Path) -> Weights:

@@ -41,9 +41,8 @@ def audit(request: TrainRequest) -> int:
     log.info(f"Passing {len(batches)} batches of {config.batch_size} images through {precisions}.")
     fp16 = auditor.run(current)
     bf16 = auditor.run(Setting("bf16", kept)) if has_bf16 else None
-    log.info(
-        f"{_describe_layers(auditor.exact, fp16, bf16)}\n\n{_verdict(auditor, current, fp16, bf16)}"
-    )
+    log.info(f"{_describe_layers(auditor.exact, fp16, bf16)}\n")
+    log.info(_verdict(auditor, current, fp16, bf16))
     return 0
 
 
@@ -87,20 +86,14 @@ def _describe_layers(exact: Pass, fp16: Pass, bf16: Pass | None) -> str:
         headroom = FP16_MAX / max(layer.largest, 1e-9)
         if layer.has_weights or not headroom > 1:
             half = fp16.layers.get(name, layer)
-            rows.append(
-                [
-                    name,
-                    f"{layer.largest:.3g}",
-                    f"{min(headroom, 1e6):,.0f}×" if headroom > 1 else "OVERFLOWS",
-                    f"{half.underflow:.0%}",
-                    agreement(half.agreement),
-                    agreement(bf16.layers.get(name, layer).agreement) if bf16 else "-",
-                ]
-            )
+            room = f"{min(headroom, 1e6):,.0f}×" if headroom > 1 else "OVERFLOWS"
+            in_fp16 = [room, f"{half.underflow:.0%}", agreement(half.agreement)]
+            in_bf16 = agreement(bf16.layers.get(name, layer).agreement) if bf16 else "-"
+            rows.append([name, f"{layer.largest:.3g}", *in_fp16, in_bf16])
     legend = (
         "largest: of the layer's output, in fp32. headroom: how many times that fits below "
         "65,504.\n"
-        "underflow: the share of its weights' gradients that become zero, at loss scale "
+        "underflow: the fraction of its weights' gradients that become zero, at loss scale "
         f"{fp16.scale:g}.\n"
         "agreement: the cosine between its weights' gradient and fp32's."
     )

@@ -11,8 +11,7 @@ import numpy as np
 
 from halfstep.config.datasets import ImageData
 from halfstep.config.tools import CheckConfig
-from halfstep.data.dataset import DetectionDataset, Split
-from halfstep.data.image_sets import ImageDataset, ImageSplit
+from halfstep.data.dataset import DetectionDataset, ImageDataset, ImageSplit, Split
 from halfstep.data.readers.class_folders import NoImagesError
 from halfstep.data.readers.detection import NoLabelsError
 from halfstep.engine.checkpoint.run_files import make_report_folder

@@ -25,17 +25,12 @@ def compare(config: CompareConfig, folders: Sequence[str]) -> int:
     runs: dict[Path, None] = {}
     for text in folders:
         folder = Path(text).expanduser()
-        found = (
-            [folder]
-            if (folder / "config.yaml").exists()
-            else [f.parent for f in sorted(folder.glob("*/config.yaml"))]
-        )
+        found = list(folder.glob("config.yaml")) or sorted(folder.glob("*/config.yaml"))
         if not found:
             raise InputError(f"{text}: holds no run. Name runs' folders, or a sweep's.")
-        runs |= dict.fromkeys(found)
-    write_comparison(
-        _differing_settings(list(runs)), make_report_folder(config.run_dir, "compare"), {}
-    )
+        runs |= dict.fromkeys(file.parent for file in found)
+    settings = _differing_settings(list(runs))
+    write_comparison(settings, make_report_folder(config.run_dir, "compare"), {})
     return 0
 
 

@@ -41,14 +41,9 @@ def evaluate(config: EvalConfig, request: ModelRequest) -> int:
             own = collect_outputs(loaded.model, evaluator, numbered, precision, loaded.config.seed)
         evaluation, _ = score_outputs(own, evaluator, processes, precision.device)
     log.info(describe_evaluation(evaluation))
-    summary = {
-        "status": "finished",
-        "images": images,
-        "metrics": evaluation.metrics,
-        "per_class": evaluation.per_class,
-    }
     if processes.is_main:
-        write_json(folder / "summary.json", summary)
+        scores = {"metrics": evaluation.metrics, "per_class": evaluation.per_class}
+        write_json(folder / "summary.json", {"status": "finished", "images": images, **scores})
     log.info(f"Wrote {folder / 'summary.json'}")
     return 0
 
@@ -60,9 +55,8 @@ def _prepare(loaded: LoadedModel[Any], config: EvalConfig, request: ModelRequest
     if not is_own and loaded.config.data.is_generated:
         raise InputError("data.root is needed: the dataset to score the model on.")
     task = loaded.task
-    dataset = task.read_dataset(
-        loaded.config, to_train=is_own or task.evaluates_with_training_split
-    )
+    to_train = is_own or task.evaluates_with_training_split
+    dataset = task.read_dataset(loaded.config, to_train=to_train)
     for note in dataset.notes:
         log.warning(note)
     return task.evaluation_data(loaded, dataset, _split(dataset, config.split), config.batch_size)

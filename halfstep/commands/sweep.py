@@ -25,21 +25,15 @@ def sweep(plan: Sweep) -> int:
     root = make_output_folder(plan.run_dir, "sweep").resolve()
     if plan.hydra_overrides:
         jobs, signal = run_with_hydra(plan, root, partial(run_trial, root)), None
-        failed = [
-            job
-            for job in jobs
-            if read_summary(job.folder_in(root)).get("status") not in ("finished", "stopped")
-        ]
+        ended = ((job, read_summary(job.folder_in(root)).get("status")) for job in jobs)
+        failed = [job for job, status in ended if status not in ("finished", "stopped")]
     else:
         with StopRequest() as stop:
             jobs, failed = plan.jobs, run_jobs(plan.jobs, root, job_slots(plan), stop)
         signal = stop.signal
 
-    folders = {job.folder_in(root): job for job in jobs}
     statuses = {job.folder_in(root): "failed" for job in failed}
-    write_comparison(
-        {folder: job.swept for folder, job in folders.items()}, root, statuses, in_runs=True
-    )
+    write_comparison({job.folder_in(root): job.swept for job in jobs}, root, statuses, in_runs=True)
     if signal or failed:
         log.info(f"To continue, repeat the command with {argument('run_dir', root)}")
     if signal:

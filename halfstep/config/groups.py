@@ -39,11 +39,9 @@ def parse_choices(typed: dict[str, str]) -> dict[str, str]:
     choices = {key: text for key, text in typed.items() if key in groups}
     for group, option in choices.items():
         if option not in groups[group]:
-            hint = (
-                " To sweep over several, add -m."
-                if "," in option
-                else did_you_mean(option, groups[group])
-            )
+            hint = did_you_mean(option, groups[group])
+            if "," in option:
+                hint = " To sweep over several, add -m."
             if group == "accumulation" and option.lstrip("x").isdigit():
                 hint = f" Did you mean accumulation.steps={option.lstrip('x')}?"
             raise InputError(f"{group}={option}: choose from {', '.join(groups[group])}.{hint}")
@@ -57,11 +55,8 @@ def parse_choices(typed: dict[str, str]) -> dict[str, str]:
 
 def hydra_search_path() -> list[str]:
     folder = own_folder()
-    return (
-        [f"hydra.searchpath=[{json.dumps(f'file://{folder}', ensure_ascii=False)}]"]
-        if folder
-        else []
-    )
+    quoted = json.dumps(f"file://{folder}", ensure_ascii=False)
+    return [f"hydra.searchpath=[{quoted}]"] if folder else []
 
 
 def compose_tree(choices: dict[str, str], values: dict[str, Any]) -> Tree:

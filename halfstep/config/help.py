@@ -7,15 +7,10 @@ from halfstep.config.tools import CompareConfig, UsesModel
 
 
 def describe_command(name: str, schema: type[Section]) -> str:
-    lines = [
-        f"Usage: halfstep {name}{' FOLDER...' * (schema is CompareConfig)} [key=value ...]",
-        "",
-    ]
+    folders = " FOLDER..." if schema is CompareConfig else ""
+    lines = [f"Usage: halfstep {name}{folders} [key=value ...]\n"]
     if name == "train":
-        lines += [
-            "With -m, values such as seed=0,1 are swept, and parallel=N runs N jobs side by side.",
-            "",
-        ]
+        lines.append("With -m, values such as seed=0,1 are swept. parallel=N runs N at once.\n")
     groups = list_groups() if schema is TrainConfig else {}
     if groups:
         lines += ["Groups, chosen as group=option:"]
@@ -29,8 +24,5 @@ def describe_command(name: str, schema: type[Section]) -> str:
     width = max(map(len, keys)) + 2
     lines += ["Keys:", *(f"  {key:<{width}}{field.description}" for key, field in keys.items())]
     if issubclass(schema, UsesModel):
-        lines += [
-            "",
-            "It also takes model=, model.* and data.*, as `halfstep train --help` lists them.",
-        ]
+        lines.append("\nIt also takes model=, model.* and data.*: see `halfstep train --help`.")
     return "\n".join(lines)

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from halfstep.config.groups import hydra_search_path
 from halfstep.config.sweeps import Job, Sweep, make_job
@@ -26,20 +25,13 @@ def run_with_hydra(sweep: Sweep, root: Path, run_job: Callable[[Job], float]) ->
     task = partial(_hydra_task, sweep.fixed, run_job, records)
     earlier, sys.argv = sys.argv, ["halfstep", "--multirun", *overrides]
     try:
-        hydra.main("pkg://halfstep.conf", "config", "1.3")(_named(task))()
+        hydra.main("pkg://halfstep.conf", "config", "1.3")(lambda _config: task())()
     except SystemExit:
         raise RunError("Hydra stopped the sweep, and says why above.") from None
     finally:
         sys.argv = earlier
     recorded = (json.loads(file.read_text()) for file in sorted(records.glob("*.json")))
     return sweep.jobs or [make_job(sweep.fixed, swept) for swept in recorded]
-
-
-def _named(task: Callable[[], float]) -> Callable[[Any], float]:
-    def train(_config: Any) -> float:  # Hydra names the job after this function's module.
-        return task()
-
-    return train
 
 
 def _hydra_task(fixed: dict[str, str], run_job: Callable[[Job], float], records: Path) -> float:

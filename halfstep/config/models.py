@@ -9,14 +9,9 @@ from halfstep.config.section import BelowOne, Count, Fraction, ImageSize, Positi
 FIT_MODEL = "fit"  # `model.name` in a run of `halfstep.fit`
 
 ResNetName = Literal[
-    "resnet18",
-    "resnet34",
-    "resnet50",
-    "resnet101",
-    "resnet152",
-    "wide_resnet50_2",
-    "wide_resnet101_2",
-]
+    "resnet18", "resnet34", "resnet50", "resnet101", "resnet152",
+    "wide_resnet50_2", "wide_resnet101_2",
+]  # fmt: skip
 
 
 class LearningRates(Section):
@@ -176,16 +171,10 @@ class OwnSettings(ModelBase):
     on_generated_data: Defaults = Defaults(image_size=64, batch_size=32, epochs=10)
 
 
+_DETECTORS = (YoloSettings, DarknetSettings, SsdSettings, FasterRcnnSettings)
 BUILT_IN_MODELS = {
     name: settings.__name__
-    for settings in (
-        YoloSettings,
-        DarknetSettings,
-        SsdSettings,
-        FasterRcnnSettings,
-        ClassifierSettings,
-        MocoSettings,
-    )
+    for settings in (*_DETECTORS, ClassifierSettings, MocoSettings)
     for name in get_args(settings.model_fields["name"].annotation)
 }
 

@@ -10,6 +10,8 @@ from halfstep.config.schema import TrainConfig
 from halfstep.config.validation import Tree, validate
 from halfstep.errors import InputError
 
+_NOT_FOR_FIT = ("model", "data", "experiment", "devices")
+
 
 @dataclass(frozen=True)
 class TrainRequest:
@@ -40,12 +42,8 @@ def read_config(typed: dict[str, str]) -> TrainConfig:
 
 
 def read_fit_request(typed: dict[str, str]) -> TrainRequest:
-    if unused := [
-        key
-        for key in typed
-        if key.partition(".")[0] in ("model", "data", "experiment", "devices")
-        and key != "data.accept_changes"
-    ]:
+    keys = (key for key in typed if key != "data.accept_changes")
+    if unused := [key for key in keys if key.partition(".")[0] in _NOT_FOR_FIT]:
         raise InputError(
             f"{unused[0]}: does not apply to fit, which takes the model and the data as they are."
         )

@@ -90,9 +90,8 @@ def apply_request(saved: Tree, request: TrainRequest) -> TrainConfig:
             set_key(tree, key, tree["optimizer"]["name"])
         elif _matches(key, _AUTOMATIC) and value in (None, "auto", "fit"):
             set_key(tree, key, before.get(key))
-    if target := request.values.get(
-        "model._target_", request.groups.get("model", {}).get("_target_")
-    ):
+    from_file = request.groups.get("model", {}).get("_target_")
+    if target := request.values.get("model._target_", from_file):
         tree["model"]["_target_"] = target
     return validate(tree, TrainConfig)
 

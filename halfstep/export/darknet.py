@@ -27,9 +27,8 @@ def write_darknet(loaded: LoadedModel[Any], out: Path) -> str:
         )
     is_ours = cfg_file.exists() and read_text(cfg_file).startswith(EXPORT_HEADER)
     names = "".join(f"{name}\n" for name in loaded.classes)
-    if not is_ours and (
-        cfg_file.exists() or (names_file.exists() and read_text(names_file) != names)
-    ):
+    has_other_names = names_file.exists() and read_text(names_file) != names
+    if not is_ours and (cfg_file.exists() or has_other_names):
         raise InputError(
             f"out={out}: would overwrite your own {cfg_file.name} or {names_file.name}. Choose "
             "another name."

@@ -22,7 +22,7 @@ _OPSET = 17
 _BOX_TOLERANCE = 0.1  # pixels
 _SCORE_TOLERANCE = 1e-3
 _ROWS_COMPARED = 100
-_MIN_SHARE_AGREEING = 0.9  # of Faster R-CNN's rows: rounding can flip a choice of proposal
+_MIN_FRACTION_AGREEING = 0.9  # of Faster R-CNN's rows: rounding can flip a choice of proposal
 
 
 class _Deployed(nn.Module):
@@ -48,11 +48,9 @@ def write_onnx(loaded: LoadedModel[Any], out: Path) -> str:
     spec = loaded.task.export_spec(loaded)
     deployed, is_two_stage = _Deployed(loaded.model, spec).eval(), spec.is_two_stage
     traced, *checks = (prepare_image(loaded, image)["images"] for image in _sample_images())
-    axes = (
-        {name: {1: "proposals"} for name in spec.outputs}
-        if is_two_stage
-        else {name: {0: "batch"} for name in ("images", *spec.outputs)}
-    )
+    axes = {name: {0: "batch"} for name in ("images", *spec.outputs)}
+    if is_two_stage:
+        axes = {name: {1: "proposals"} for name in spec.outputs}
     with atomic_write(out) as partial, torch.no_grad():
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The tracer warns of every size that it fixes.
@@ -67,9 +65,7 @@ def write_onnx(loaded: LoadedModel[Any], out: Path) -> str:
         onnxruntime.disable_telemetry_events()
         session = onnxruntime.InferenceSession(partial, providers=["CPUExecutionProvider"])
         for images in checks if is_two_stage else [torch.cat(checks)]:
-            found = [
-                torch.from_numpy(each) for each in session.run(None, {"images": images.numpy()})
-            ]
+            found = list(map(torch.from_numpy, session.run(None, {"images": images.numpy()})))
             if not _agree(found, deployed(images), is_two_stage):
                 raise RunError(
                     f"{out} was not kept, since onnxruntime's output differs from the source's."
@@ -95,10 +91,7 @@ def _metadata(loaded: LoadedModel[Any], spec: ExportSpec) -> dict[str, str]:
     pixels = {"layout": "NHWC", "dtype": "uint8", "channels": "RGB"}
     pixels["interpolation"] = "bilinear, antialiased"
     metadata = {"halfstep": __version__, "model": loaded.config.model.name, **spec.metadata}
-    metadata |= {
-        "classes": loaded.classes,
-        "preprocessing": pixels | spec.metadata["preprocessing"],
-    }
+    metadata |= {"classes": loaded.classes, "preprocessing": pixels | metadata["preprocessing"]}
     return {key: json.dumps(value) for key, value in metadata.items()}
 
 
@@ -106,13 +99,11 @@ def _agree(found: list[Tensor], expected: tuple[Tensor, ...], is_two_stage: bool
     if not is_two_stage:
         limits = (_BOX_TOLERANCE, _SCORE_TOLERANCE)[-len(found) :]
         pairs = zip(found, expected, limits, strict=True)
-        return all(
-            torch.allclose(ours, theirs, rtol=1e-3, atol=limit) for ours, theirs, limit in pairs
-        )
+        return all(torch.allclose(a, b, rtol=1e-3, atol=limit) for a, b, limit in pairs)
     # The rows may come in another order, so each of ours is compared with the nearest of theirs.
     theirs, ours = (
         torch.cat([boxes[0].flatten(1) / _BOX_TOLERANCE, scores[0] / _SCORE_TOLERANCE], dim=1)
         for boxes, scores in (found, expected)
     )
     nearest = torch.cdist(ours[:_ROWS_COMPARED], theirs, p=torch.inf).amin(dim=1)
-    return (nearest <= 1).float().mean().item() >= _MIN_SHARE_AGREEING
+    return (nearest <= 1).float().mean().item() >= _MIN_FRACTION_AGREEING

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from halfstep.data.dataset import ImageFiles, ImageSource
+from halfstep.data.dataset import ImageArray, ImageFiles, ImageSource
 from halfstep.data.image_files import probe, upright_rgb
-from halfstep.data.image_sets import ImageArray
 from halfstep.engine.contract import Batch
 from halfstep.errors import InputError
 from halfstep.tasks.base import LoadedModel, Prediction
@@ -28,13 +27,9 @@ def predict_images(
             f"{loaded.weights.origin}: {loaded.config.model.name} has no classes to predict. "
             "Train a classifier on it: model=classifier freeze=backbone weights=RUN"
         )
-    names = list(images)
-    batches = (names[start : start + batch_size] for start in range(0, len(names), batch_size))
-    return (
-        each
-        for batch in batches
-        for each in _predict(loaded, {n: images[n] for n in batch}, min_score)
-    )
+    pairs = list(images.items())
+    batches = (dict(pairs[at : at + batch_size]) for at in range(0, len(pairs), batch_size))
+    return (each for batch in batches for each in _predict(loaded, batch, min_score))
 
 
 def prepare_image(loaded: LoadedModel[Any], image: Path | Image.Image) -> Batch:

@@ -146,7 +146,7 @@ class Task(ABC, Generic[DatasetT, ModelT]):
 
     def sample_path(self, split: Any, index: int) -> Path | None:
         """The file that a sample comes from, for messages."""
-        return None
+        return split.images.path(index) if hasattr(split, "images") else None
 
     def plots(self, dataset: DatasetT, batch: LoadBatch, outputs: list[Any]) -> Plots:
         """The report's plots, from a training batch and the last evaluation's outputs, if any."""

@@ -9,21 +9,15 @@ import numpy as np
 from halfstep.config.models import OwnSettings
 from halfstep.config.resolve import ResolvedConfig
 from halfstep.config.schema import TrainConfig
+from halfstep.data.dataset import ImageDataset
 from halfstep.data.image_batches import StoredImages
-from halfstep.data.image_sets import ImageDataset
 from halfstep.engine.contract import Batch
 from halfstep.errors import InputError
 from halfstep.models.classifier import Classifier
 from halfstep.models.classifier.accuracy import AccuracyEvaluator
 from halfstep.models.classifier.base import ImageClassifier
-from halfstep.tasks.base import (
-    EvaluationData,
-    ExportSpec,
-    LoadBatch,
-    LoadedModel,
-    Plots,
-    Prediction,
-)
+from halfstep.tasks import base
+from halfstep.tasks.base import EvaluationData, ExportSpec, LoadedModel, Plots, Prediction
 from halfstep.tasks.datasets import match_classes
 from halfstep.tasks.images import ImageTask, centre_views, export_metadata, store
 from halfstep.tasks.user_model import build_user_model
@@ -61,7 +55,7 @@ class ClassificationTask(ImageTask[ImageClassifier]):
         views = centre_views(loaded.config, [(stored, known)], batch_size)
         return EvaluationData(views, AccuracyEvaluator(names), len(known))
 
-    def plots(self, dataset: ImageDataset, batch: LoadBatch, outputs: list[Any]) -> Plots:
+    def plots(self, dataset: ImageDataset, batch: base.LoadBatch, outputs: list[Any]) -> Plots:
         from halfstep.visualization.task_plots import classification_plots  # a slow import
 
         return classification_plots(dataset, batch, outputs)
@@ -74,12 +68,9 @@ class ClassificationTask(ImageTask[ImageClassifier]):
         if min_score is None:
             scores, labels, min_score = scores[:, :1], labels[:, :1], 0
         classes = loaded.classes
-        rows = (
-            zip(*row, strict=True) for row in zip(scores.tolist(), labels.tolist(), strict=True)
-        )
         return [
-            [Prediction(classes[label], score) for score, label in row if score >= min_score]
-            for row in rows
+            [Prediction(classes[at], p) for p, at in zip(*row, strict=True) if p >= min_score]
+            for row in zip(scores.tolist(), labels.tolist(), strict=True)
         ]
 
     def export_spec(self, loaded: Loaded) -> ExportSpec:

@@ -58,9 +58,8 @@ class CustomTask(Task[SampleDataset, Model]):
     def training_data(self, run: RunContext[Model], dataset: SampleDataset) -> TaskData:
         train, val = dataset.splits["train"], dataset.splits["val"]
         summary = {"data": f"train {len(train):,} samples; val {len(val):,} samples"}
-        return TaskData(
-            _Training(train, run.order), _evaluation_data(val, run.order.batch_size), summary
-        )
+        validation = _evaluation_data(val, run.order.batch_size)
+        return TaskData(_Training(train, run.order), validation, summary)
 
     def evaluation_data(
         self, loaded: LoadedModel[Model], dataset: SampleDataset, split: str, batch_size: int
@@ -103,12 +102,8 @@ def _collate(samples: Samples, seeds: dict[int, int]) -> Batch:
         torch.default_generator.manual_seed(seed)
         rows.append(samples[index])
     batch = default_collate(rows) if rows else {}
-    if not isinstance(batch, Mapping) or not all(
-        isinstance(each, Tensor) for each in batch.values()
-    ):
-        raise InputError(
-            "A sample must be a dict of tensors or numbers, such as {'x': image, 'y': 3}."
-        )
+    if not isinstance(batch, Mapping) or not all(map(torch.is_tensor, batch.values())):
+        raise InputError("A sample must be a dict of tensors or numbers, such as {'x': x, 'y': 3}.")
     return dict(batch)
 
 

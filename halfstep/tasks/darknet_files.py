@@ -79,9 +79,7 @@ def read_darknet_weights(source: str, settings: ModelSettings) -> Weights:
     if class_count is None:
         return Weights(f"{source} (the first layers)", tensors)
     names_file = Path(settings.names).expanduser() if settings.names else _beside(source, ".names")
-    classes = (
-        read_names(names_file) if names_file else [str(number) for number in range(class_count)]
-    )
+    classes = read_names(names_file) if names_file else list(map(str, range(class_count)))
     if len(classes) != class_count:
         raise InputError(
             f"{names_file}: names {len(classes)} classes, but {source} was trained on "
@@ -108,6 +106,5 @@ def _trained_with(
 def _beside(weights: str | None, suffix: str) -> Path | None:
     """The file with that suffix and the weights file's name, if there is one."""
     path = Path(weights or "").expanduser()
-    return (
-        path.with_suffix(suffix) if path.is_file() and path.with_suffix(suffix).is_file() else None
-    )
+    sibling = path.with_suffix(suffix) if path.is_file() else None
+    return sibling if sibling and sibling.is_file() else None

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from halfstep.class_names import match_names
 from halfstep.config.datasets import DataBase, DetectionData, ImageData
 from halfstep.config.validation import with_values
-from halfstep.data.dataset import DetectionDataset
-from halfstep.data.image_sets import ImageDataset
+from halfstep.data.dataset import DetectionDataset, ImageDataset
 from halfstep.data.readers.class_folders import read_class_folders
 from halfstep.data.readers.detection import Source, read_detection
 from halfstep.data.readers.downloads import read_standard_set

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -74,9 +73,8 @@ class DetectionTask(base.Task[DetectionDataset, Detector]):
         if model.name in DETECTORS and not saved:
             # Heads that come with the initial weights were trained on those weights' anchors.
             has_heads = weights and weights.settings.get("name") == model.name
-            inherited = (
-                weights.settings if weights and has_heads and not config.weights_part else {}
-            )
+            has_heads = has_heads and not config.weights_part
+            inherited = weights.settings if weights and has_heads else {}
             profile = DataProfile(size, _box_sizes(dataset.train, train), inherited)
             fitted = DETECTORS[model.name].fit_settings(model.model_dump(), profile)
             defaults |= {f"model.{key}": value for key, value in fitted.items()}
@@ -123,9 +121,6 @@ class DetectionTask(base.Task[DetectionDataset, Detector]):
     def has_static_shapes(self, config: TrainConfig) -> bool:
         return DETECTORS.get(config.model.name) in (Yolo, Ssd)
 
-    def sample_path(self, split: Split, index: int) -> Path | None:
-        return split.images.path(index)
-
     def plots(self, dataset: DetectionDataset, batch: base.LoadBatch, outputs: list[Any]) -> Plots:
         from halfstep.visualization.task_plots import (
             detection_plots,  # matplotlib is slow to import.
@@ -157,16 +152,12 @@ class DetectionTask(base.Task[DetectionDataset, Detector]):
 
     def export_spec(self, loaded: LoadedModel[Detector]) -> base.ExportSpec:
         model, canvas = loaded.model, canvas_of(loaded)
+        limits = {"nms_iou": model.nms_iou, "max_detections": model.max_detections}
+        fitting = asdict(canvas) | {"padding": int(canvas.blank()[0, 0, 0])}
         return base.ExportSpec(
             lambda images: model.scored_boxes(model.forward_batch({"images": images})),
             outputs=["boxes", "scores"],
-            metadata={
-                "preprocessing": asdict(canvas) | {"padding": int(canvas.blank()[0, 0, 0])},
-                "postprocessing": {
-                    "nms_iou": model.nms_iou,
-                    "max_detections": model.max_detections,
-                },
-            },
+            metadata={"preprocessing": fitting, "postprocessing": limits},
             is_two_stage=isinstance(model, FasterRcnn),
         )
 
@@ -194,9 +185,8 @@ def _stride(model: ModelSettings, image_size: int | None = None) -> int:
 
 
 def _multiscale_canvases(model: ModelSettings, canvas: Canvas) -> list[Canvas]:
-    return (
-        canvas.multiscale_canvases(_stride(model)) if getattr(model, "multi_scale", False) else []
-    )
+    is_on = getattr(model, "multi_scale", False)
+    return canvas.multiscale_canvases(_stride(model)) if is_on else []
 
 
 def _check_canvas(model: ModelSettings, canvas: Canvas) -> None:

@@ -1,7 +1,6 @@
 """What classification and MoCo share: square views of whole images, from class folders."""
 
 from abc import abstractmethod
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -11,28 +10,20 @@ from halfstep.config.models import OnBackbone
 from halfstep.config.resolve import ResolvedConfig, model_defaults
 from halfstep.config.schema import TrainConfig
 from halfstep.config.validation import with_defaults
-from halfstep.data.dataset import ImageSource
+from halfstep.data.dataset import ImageDataset, ImageSource, ImageSplit
 from halfstep.data.image_batches import AugmentedViews, CentreViews, StoredImages, stored_side
-from halfstep.data.image_sets import ImageDataset, ImageSplit
 from halfstep.data.views import ViewAugmentation
 from halfstep.engine.checkpoint.weight_sources import Weights
 from halfstep.engine.contract import Batch
 from halfstep.engine.device import choose_device
-from halfstep.tasks.base import (
-    EvaluationData,
-    LoadedModel,
-    Metadata,
-    ModelT,
-    RunContext,
-    Task,
-    TaskData,
-)
+from halfstep.tasks import base
+from halfstep.tasks.base import EvaluationData, LoadedModel, Metadata, ModelT, TaskData
 from halfstep.tasks.datasets import describe_storage, read_image_dataset
 
 MAX_SMALL_IMAGE = 64  # Up to this size, defaults follow the CIFAR recipes instead of ImageNet's.
 
 
-class ImageTask(Task[ImageDataset, ModelT]):
+class ImageTask(base.Task[ImageDataset, ModelT]):
     views_per_image = 1
 
     @abstractmethod
@@ -60,21 +51,18 @@ class ImageTask(Task[ImageDataset, ModelT]):
             **self.own_defaults(config, len(dataset.train)),
         }
         if isinstance(config.model, OnBackbone):
-            defaults["model.stem"] = (
-                "small" if image_size(config) <= MAX_SMALL_IMAGE else "standard"
-            )
+            is_small = image_size(config) <= MAX_SMALL_IMAGE
+            defaults["model.stem"] = "small" if is_small else "standard"
         return with_defaults(config, defaults), {}
 
-    def training_data(self, run: RunContext[ModelT], dataset: ImageDataset) -> TaskData:
+    def training_data(self, run: base.RunContext[ModelT], dataset: ImageDataset) -> TaskData:
         config = run.config
         train, val = (store(config, dataset, split) for split in (dataset.train, dataset.val))
         if config.data.cache:
             train.cache_on(choose_device(config.device))
             val.cache_on(choose_device(config.device))
-        size, augmentation = (
-            image_size(config),
-            ViewAugmentation(**config.data.augment.model_dump()),
-        )
+        size = image_size(config)
+        augmentation = ViewAugmentation(**config.data.augment.model_dump())
         storage = describe_storage(config.data, train.total_bytes + val.total_bytes)
         return TaskData(
             AugmentedViews(train, run.order, augmentation, size, self.views_per_image),
@@ -91,9 +79,6 @@ class ImageTask(Task[ImageDataset, ModelT]):
 
     def has_static_shapes(self, config: TrainConfig) -> bool:
         return True
-
-    def sample_path(self, split: ImageSplit, index: int) -> Path | None:
-        return split.images.path(index)
 
     def preprocess(self, loaded: LoadedModel[ModelT], image: ImageSource, sizes: Any) -> Batch:
         side = stored_side(sizes, image_size(loaded.config))

@@ -9,20 +9,12 @@ from torch import nn
 from halfstep.config.models import MocoSettings
 from halfstep.config.resolve import ResolvedConfig, total_steps
 from halfstep.config.schema import TrainConfig
+from halfstep.data.dataset import ImageDataset
 from halfstep.data.image_batches import StoredImages
-from halfstep.data.image_sets import ImageDataset
 from halfstep.models.moco import Moco
 from halfstep.models.moco.monitor import FeatureMonitor
-from halfstep.tasks import images
-from halfstep.tasks.base import (
-    EvaluationData,
-    ExportSpec,
-    LoadBatch,
-    LoadedModel,
-    Plots,
-    RunContext,
-    TaskData,
-)
+from halfstep.tasks import base, images
+from halfstep.tasks.base import EvaluationData, ExportSpec, LoadedModel, Plots, TaskData
 
 _MAX_KNN_BANK = 50_000  # training images that vote in the kNN score
 _LONG_RUN_STEPS = 100_000
@@ -48,7 +40,7 @@ class MocoTask(images.ImageTask[Moco]):
     def build_model(self, config: TrainConfig, classes: Sequence[str]) -> Moco:
         return Moco(**config.model.arguments())
 
-    def training_data(self, run: RunContext[Moco], dataset: ImageDataset) -> TaskData:
+    def training_data(self, run: base.RunContext[Moco], dataset: ImageDataset) -> TaskData:
         data = super().training_data(run, dataset)
         if (queue_size := len(run.model.queue)) <= run.order.samples:
             return data
@@ -70,7 +62,7 @@ class MocoTask(images.ImageTask[Moco]):
         bank, queries = (images.store(loaded.config, dataset, each) for each in splits)
         return _knn_data(loaded.config, dataset.classes, bank, queries, batch_size)
 
-    def plots(self, dataset: ImageDataset, batch: LoadBatch, outputs: list[Any]) -> Plots:
+    def plots(self, dataset: ImageDataset, batch: base.LoadBatch, outputs: list[Any]) -> Plots:
         from halfstep.visualization.task_plots import moco_plots  # matplotlib is slow to import.
 
         return moco_plots(dataset, batch, outputs)

@@ -74,10 +74,8 @@ def build_updater(
         freezer.continue_from(resumed["step"], resumed["releases"])
     schedule = Schedule(total_steps=plan.total_steps, **config.schedule.model_dump())
     optimizer = config.optimizer
-    hyperparameters = optimizer.model_dump(
-        include={"lr", "weight_decay", "momentum", "nesterov", "beta2"}
-    )
-    settings = OptimizerSettings(optimizer.base, **hyperparameters)
+    keys = {"lr", "weight_decay", "momentum", "nesterov", "beta2"}
+    settings = OptimizerSettings(optimizer.base, **optimizer.model_dump(include=keys))
     sam = None
     if optimizer.is_sam:
         sam = Sam(model, optimizer.rho, optimizer.name == "asam", optimizer.perturbations)

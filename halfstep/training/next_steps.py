@@ -28,9 +28,8 @@ def describe_end(setup: RunSetup, folder: RunFolder, plan: Plan, progress: Progr
     state = "Finished" if is_finished else "Stopped"
     lines = [f"{state} at step {progress.step:,} of {plan.total_steps:,}."]
     if progress.best_step is not None:
-        lines[0] += (
-            f" Best, at step {progress.best_step:,}: {format_metrics(progress.best_metrics)}"
-        )
+        best = format_metrics(progress.best_metrics)
+        lines[0] += f" Best, at step {progress.best_step:,}: {best}"
     if progress.skipped_updates:
         lines.append(f"Skipped updates: {progress.skipped_updates:,}. train.log says why.")
     if (folder.path / "report.html").exists():
@@ -49,9 +48,8 @@ def describe_end(setup: RunSetup, folder: RunFolder, plan: Plan, progress: Progr
         elif task.next_command:
             commands.append(_command(config, f"{task.next_command} {weights}"))
         commands.append(f"{resume_command(config, folder)} epochs={2 * config.epochs}")
-    commands.append(
-        f"{_program('tensorboard')} {argument('--logdir', folder.path / 'tensorboard')}"
-    )
+    events = argument("--logdir", folder.path / "tensorboard")
+    commands.append(f"{_program('tensorboard')} {events}")
     return "\n".join([*lines, "Next:", *(f"  {command}" for command in commands)])
 
 
@@ -77,9 +75,8 @@ def explain_non_finite(setup: RunSetup, folder: RunFolder, step: int) -> str:
         settings = dict(flatten(config.model_dump()))
         keys = [argument(key, settings[key]) for key in _KEYS_TO_AUDIT if settings.get(key)]
         keys += [f"model={config.model.name}"] if config.model.name in TASKS else []
-    return (
-        f"{batch}\nFor the cause and a remedy, run: {_command(config, ' '.join(['audit', *keys]))}"
-    )
+    audit = _command(config, " ".join(["audit", *keys]))
+    return f"{batch}\nFor the cause and a remedy, run: {audit}"
 
 
 def _command(config: TrainConfig, arguments: str) -> str:

@@ -105,10 +105,8 @@ def _adapt_to_world_size(start: Start, request: TrainRequest, world_size: int) -
     before, config = (start.checkpoint or {}).get("processes", world_size), start.config
     if before == world_size:
         return start
-    if config.accumulation.auto or not request.typed.keys() & {
-        "accumulation",
-        "accumulation.steps",
-    }:
+    is_typed = request.typed.keys() & {"accumulation", "accumulation.steps"}
+    if config.accumulation.auto or not is_typed:
         steps = math.ceil((config.accumulation.steps or 1) * before / world_size)
         config = with_values(config, {"accumulation.steps": steps})
     message = f"Changed: devices={world_size} (was {before}), with the same batch"
@@ -187,11 +185,8 @@ def _from_checkpoint(
     config, changes = resume_config(checkpoint["config"], request)
     step, summary = checkpoint["step"], read_summary(folder.path) if folder else {}
     has_same_end = config.epochs == checkpoint["config"]["epochs"]
-    if (
-        folder
-        and has_same_end
-        and (summary.get("status"), summary.get("step")) == ("finished", step)
-    ):
+    is_finished = (summary.get("status"), summary.get("step")) == ("finished", step)
+    if folder and has_same_end and is_finished:
         log.info(
             f"{folder.path} has already finished, at step {step:,}. To train on, give more than "
             f"its epochs={config.epochs}."

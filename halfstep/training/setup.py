@@ -85,7 +85,5 @@ def _resolve_speed(config: TrainConfig, task: Task[Any, Any], samples: int) -> T
         pays = is_on_gpu and is_long and task.has_static_shapes(config)
         config = with_values(config, {"compile": pays})
     cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", config.devices))
-    workers = min(_MAX_WORKERS, max(0, cores - 1))
-    return with_defaults(
-        config, {"workers": workers if is_on_gpu and task.needs_workers(config) else 0}
-    )
+    workers = min(_MAX_WORKERS, max(0, cores - 1)) if task.needs_workers(config) else 0
+    return with_defaults(config, {"workers": workers if is_on_gpu else 0})

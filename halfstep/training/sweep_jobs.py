@@ -82,12 +82,8 @@ def run_jobs(
 def _start(job: Job, root: Path, environment: dict[str, str], *, is_quiet: bool) -> _Running:
     folder = job.folder_in(root)
     folder.mkdir(exist_ok=True)
-    arguments = [
-        "train",
-        *(f"{key}={text}" for key, text in job.typed.items()),
-        "resume=auto",
-        f"run_dir={folder}",
-    ]
+    typed = job.typed | {"resume": "auto", "run_dir": str(folder)}
+    arguments = ["train", *(f"{key}={text}" for key, text in typed.items())]
     (folder / "output.log").unlink(missing_ok=True)
     if not is_quiet:
         return _Running(job, folder, start_child(arguments, environment))
@@ -97,10 +93,8 @@ def _start(job: Job, root: Path, environment: dict[str, str], *, is_quiet: bool)
 
 def _tail(folder: Path) -> str:
     file = folder / "output.log"
-    lines = (
-        file.read_text(errors="replace").splitlines()[-_LOG_TAIL_LINES:] if file.exists() else []
-    )
-    return "".join(f"\n  {line}" for line in lines)
+    lines = file.read_text(errors="replace").splitlines() if file.exists() else []
+    return "".join(f"\n  {line}" for line in lines[-_LOG_TAIL_LINES:])
 
 
 def run_trial(root: Path, job: Job) -> float:
@@ -110,6 +104,5 @@ def run_trial(root: Path, job: Job) -> float:
     if stop.signal:
         raise KeyboardInterrupt
     summary = read_summary(job.folder_in(root))
-    return float(
-        next(iter((summary.get("best_metrics") or summary.get("metrics") or {}).values()), "nan")
-    )
+    scores = summary.get("best_metrics") or summary.get("metrics") or {}
+    return float(next(iter(scores.values()), "nan"))

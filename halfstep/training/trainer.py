@@ -29,6 +29,8 @@ from halfstep.training.setup import RunSetup
 
 log = logging.getLogger(__name__)
 
+_PROGRESS_IN_SUMMARY = ("metrics", "per_class", "best_step", "best_metrics", "skipped_updates")
+
 
 @dataclass
 class Trainer:
@@ -42,15 +44,13 @@ class Trainer:
 
     def train(self) -> int:
         """Returns the exit status."""
-        is_main, step = self.updater.processes.is_main, self.progress.step
-        earlier = read_summary(self.folder.path).get("resumed_at", [])
+        is_main, step, folder = self.updater.processes.is_main, self.progress.step, self.folder.path
+        earlier = read_summary(folder).get("resumed_at", [])
         self._resumed_at = [*(each for each in earlier if each < step), step] if step else []
         self._write_status("running")
         with ExitStack() as held:
             stop = held.enter_context(StopRequest())
-            metrics_log = (
-                held.enter_context(MetricsLog(self.folder.path, step)) if is_main else None
-            )
+            metrics_log = held.enter_context(MetricsLog(folder, step)) if is_main else None
             reporter = Reporter(self.plan, self.progress, metrics_log, self.updater)
             loop = self._build_loop(reporter, stop)
             try:
@@ -62,13 +62,10 @@ class Trainer:
             details: dict[str, Any] = {"images_per_second": reporter.images_per_second}
             if self.setup.config.profile:
                 details["seconds"] = self.updater.timings.breakdown()
-                log.info(
-                    f"{self.updater.timings.describe()}\n"
-                    f"A trace for ui.perfetto.dev: {self.folder.path / 'trace.json'}"
-                )
-            self._write_status(
-                "finished" if self.plan.is_finished(self.progress) else "stopped", **details
-            )
+                trace = f"A trace for ui.perfetto.dev: {folder / 'trace.json'}"
+                log.info(f"{self.updater.timings.describe()}\n{trace}")
+            is_finished = self.plan.is_finished(self.progress)
+            self._write_status("finished" if is_finished else "stopped", **details)
             # A signal may be followed by a kill, so there is no time for plots.
             if metrics_log and self.setup.config.plots and not stop.signal:
                 self._report(loop, metrics_log)
@@ -84,6 +81,7 @@ class Trainer:
             policy = replace(policy, enabled=False)
         elif config.profile:
             training = partial(traced, training, self.folder.path / "trace.json")
+        saver = CheckpointSaver(self.folder.checkpoints, policy, self.progress, self._state)
         return Loop(
             updater=updater,
             training_batches=training,
@@ -92,9 +90,7 @@ class Trainer:
             evaluator=data.validation.evaluator if data.validation.samples else None,
             plan=self.plan,
             progress=self.progress,
-            checkpoints=CheckpointSaver(
-                self.folder.checkpoints, policy, self.progress, self._state
-            ),
+            checkpoints=saver,
             reporter=reporter,
             stop=stop,
         )
@@ -144,20 +140,13 @@ class Trainer:
     def _write_status(self, status: str, **details: Any) -> None:
         if not self.updater.processes.is_main:
             return
-        progress = self.progress
-        self.folder.write_summary(
-            {
-                "status": status,
-                "step": progress.step,
-                "total_steps": self.plan.total_steps,
-                "metrics": progress.metrics,
-                "per_class": progress.per_class,
-                "best_step": progress.best_step,
-                "best_metrics": progress.best_metrics,
-                "skipped_updates": progress.skipped_updates,
-                "resumed_at": self._resumed_at,
-                "peak_memory_gib": peak_memory_gib(self.updater.device),
-                **details,
-            }
-        )
+        summary = {
+            "status": status,
+            "step": self.progress.step,
+            "total_steps": self.plan.total_steps,
+            **{name: getattr(self.progress, name) for name in _PROGRESS_IN_SUMMARY},
+            "resumed_at": self._resumed_at,
+            "peak_memory_gib": peak_memory_gib(self.updater.device),
+        }
+        self.folder.write_summary(summary | details)
         self.folder.write("config.yaml", as_yaml(self._config_to_save()))

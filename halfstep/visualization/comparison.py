@@ -25,33 +25,20 @@ def write_comparison(
     """`settings` gives each run's columns. `in_runs` writes HParams into each run's own folder."""
     summaries = {run: read_summary(run) for run in settings}
     keys = list(dict.fromkeys(key for each in settings.values() for key in each))
-    metrics = list(
-        dict.fromkeys(name for each in summaries.values() for name in each.get("metrics", {}))
-    )
-    figures = {**dict.fromkeys(metrics, 3), "images_per_second": 1, "peak_memory_gib": 2}
+    figures = {name: 3 for each in summaries.values() for name in each.get("metrics", {})}
+    figures |= {"images_per_second": 1, "peak_memory_gib": 2}  # name → decimal places
     names = _short_names(list(settings))
     rows = [["run", *keys, "status", *figures]]
     for run, summary in summaries.items():
         values = summary | summary.get("metrics", {})
-        rows.append(
-            [
-                names[run],
-                *(str(settings[run].get(key, "")) for key in keys),
-                statuses.get(run) or str(summary.get("status", "not started")),
-                *(
-                    f"{values[name]:.{digits}f}" if name in values else ""
-                    for name, digits in figures.items()
-                ),
-            ]
-        )
+        columns = {key: str(settings[run].get(key, "")) for key in keys}
+        status = statuses.get(run) or str(summary.get("status", "not started"))
+        cells = [f"{values[name]:.{n}f}" if name in values else "" for name, n in figures.items()]
+        rows.append([names[run], *columns.values(), status, *cells])
         if summary.get("metrics"):
             folder = run / "tensorboard" if in_runs else out / "tensorboard" / names[run]
             scores = {f"final/{name}": values[name] for name in figures if name in values}
-            write_hyperparameters(
-                folder,
-                {key: str(settings[run].get(key, "")) for key in keys} or {"run": names[run]},
-                scores,
-            )
+            write_hyperparameters(folder, columns or {"run": names[run]}, scores)
 
     write_csv(out / "results.csv", rows)
     with never_failing("the curves"):

@@ -1,13 +1,20 @@
 """Plots of a dataset: labelled samples, and the sizes of its boxes."""
 
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from PIL import Image
 
-from halfstep.data.dataset import CROWD, DIFFICULT, DetectionDataset, Split
+from halfstep.data.dataset import (
+    CROWD,
+    DIFFICULT,
+    DetectionDataset,
+    ImageDataset,
+    ImageSplit,
+    Split,
+)
 from halfstep.data.image_files import Size
-from halfstep.data.image_sets import ImageDataset, ImageSplit
 from halfstep.visualization.charts import MAX_SERIES, chart, display_name, never_failing
 from halfstep.visualization.drawing import Label, draw_labels, save_grid
 
@@ -25,9 +32,9 @@ def draw_dataset(dataset: DetectionDataset | ImageDataset, folder: Path) -> list
         names = [image_name(split, i) for i in indices]
         save_grid(tiles, 4, folder / "samples.jpg", names, quality=90)
         written.append("samples.jpg")
-    if isinstance(split, Split):
+    if split.has_boxes:
         with never_failing("the box sizes"):
-            _draw_box_sizes(split, dataset.classes, folder / "box_sizes.png")
+            _draw_box_sizes(cast(Split, split), dataset.classes, folder / "box_sizes.png")
             written.append("box_sizes.png")
     return written
 
@@ -51,10 +58,7 @@ def draw_sample(
 
 
 def _ground_truth(split: Split | ImageSplit, index: int, classes: list[str]) -> list[Label]:
-    if isinstance(split, ImageSplit):
-        label = int(split.labels[index])
-        return [Label(classes[label], label)] if classes else []
-    rows = zip(*(column.tolist() for column in split.objects(index)), strict=True)
+    rows = split.ground_truth(index) if classes else []
     return [Label(classes[i] + _KIND_SUFFIXES.get(kind, ""), i, box) for box, i, kind in rows]
 
 

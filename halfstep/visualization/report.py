@@ -18,9 +18,7 @@ from halfstep.engine.logging.reporter import METRIC_TITLES
 from halfstep.files import write_csv, write_text
 from halfstep.visualization.charts import never_failing
 from halfstep.visualization.curves import draw_curves
-from halfstep.visualization.task_plots import (
-    Plots,
-)
+from halfstep.visualization.task_plots import Plots
 
 # The plots that the page shows if they exist, in order, with their headings.
 _HEADINGS = {

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from halfstep.data.dataset import Split
-from halfstep.data.image_sets import ImageSplit
+from halfstep.data.dataset import ImageSplit, Split
 from halfstep.visualization.charts import MAX_SERIES, chart, display_name
 from halfstep.visualization.dataset_pictures import draw_sample, image_name
 from halfstep.visualization.drawing import save_grid
@@ -18,7 +17,7 @@ def draw_comparisons(
     split: Split | ImageSplit, classes: list[str], mistakes: Mistakes, file: Path, *, worst: bool
 ) -> None:
     """Draw ground truth beside predictions, for the worst images or for evenly spaced ones."""
-    count, side, columns = (6, 360, 4) if isinstance(split, Split) else (12, 160, 8)
+    count, side, columns = (6, 360, 4) if split.has_boxes else (12, 160, 8)
     images = sorted(mistakes.errors, key=lambda image: -mistakes.errors[image] if worst else image)
     tiles, captions = [], []
     for image in (images if worst else images[:: max(1, len(images) // count)])[:count]:

@@ -14,8 +14,7 @@ from PIL import Image
 
 from halfstep.data.batches import NO_OBJECT
 from halfstep.data.colour import to_network_input
-from halfstep.data.dataset import DetectionDataset
-from halfstep.data.image_sets import ImageDataset
+from halfstep.data.dataset import DetectionDataset, ImageDataset
 from halfstep.engine.contract import Batch
 from halfstep.visualization.dataset_pictures import draw_sample
 from halfstep.visualization.drawing import Label, draw_labels, save_grid
