@@ -139,7 +139,7 @@ class Split:
         return objects.select(objects.kinds != CROWD)
 
 
-SplitT = TypeVar("SplitT", Split, ImageSplit)
+SplitT = TypeVar("SplitT", bound=Split | ImageSplit)
 
 
 @dataclass(frozen=True)
@@ -160,7 +160,7 @@ class SplitDataset(Generic[SplitT]):
     def fingerprint(self) -> str:
         """Hash the images, their order and their labels, but not their location."""
         digest = hashlib.sha256()
-        for split in (self.splits["train"], self.splits["val"]):
+        for split in (self.train, self.val):
             checksums = np.array([split.images.checksum(i) for i in range(len(split))], np.int64)
             for array in (checksums, *split.annotations):
                 digest.update(array.tobytes())
