@@ -5,6 +5,7 @@ from typing import Literal
 
 from halfstep.config import schema
 from halfstep.config.models import Defaults
+from halfstep.config.optimizers import OptimizerSettings
 from halfstep.config.schema import TrainConfig
 from halfstep.config.validation import with_defaults
 from halfstep.errors import InputError
@@ -24,7 +25,7 @@ class ResolvedFreeze(schema.FreezeSettings):
     warmup_steps: int
 
 
-class ResolvedOptimizer(schema.OptimizerSettings):
+class ResolvedOptimizer(OptimizerSettings):
     base: Literal["sgd", "adamw"]
     lr: float
     weight_decay: float

@@ -2,8 +2,8 @@
 
 import math
 
+from halfstep.config.optimizers import OptimizerSettings
 from halfstep.config.resolve import ResolvedConfig
-from halfstep.config.schema import OptimizerSettings
 from halfstep.engine.checkpoint.run_folder import RunFolder
 from halfstep.engine.device import describe_device
 from halfstep.engine.progress import Plan
