@@ -1,12 +1,13 @@
 """Reading `key=value` arguments. Hydra's own grammar would refuse many ordinary paths."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
 import yaml
 
-from halfstep.config.section import Section, holds_text, keys_of
+from halfstep.config.section import Section, holds_mapping, holds_text, keys_of
+from halfstep.config.targets import TARGET, find_targets
 from halfstep.errors import InputError
 
 
@@ -29,21 +30,32 @@ def parse_values(
     typed: dict[str, str],
     schema: type[Section],
     groups: Collection[str] = (),
-    untyped: Collection[str] = (),
+    composed: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """The typed keys that are not groups, with their values. Unknown keys are refused."""
+    """The typed keys that are not groups, with their values. Unknown keys are refused.
+
+    `composed` is what the chosen YAML files hold. Below a `_target_`, there or among the typed
+    keys, the schema does not know the types, so values are read in Hydra's grammar.
+    """
     keys = keys_of(schema)
+    # A resumed run's parts are not known yet, so any key passes where there could be one.
+    may_be_open = _parts_of(keys) + tuple(f"{key}." for key in keys if holds_mapping(keys[key]))
+    in_a_part = _parts_of([*find_targets(composed), *typed])
     values = {}
     for key, text in typed.items():
         if key in groups:
             continue
-        if key in untyped:
-            values[key] = _parse_literal(key, text)
-        elif key in keys:
+        if key not in keys and not key.startswith(may_be_open):
+            raise InputError(unknown_key(key, [*keys, *groups]))
+        if key in keys and not key.startswith(in_a_part):
             values[key] = _parse_value(key, text, is_text=holds_text(keys[key]))
         else:
-            raise InputError(unknown_key(key, [*keys, *groups, *untyped]))
+            values[key] = None if text == "None" else _parse_literal(key, text)
     return values
+
+
+def _parts_of(keys: Iterable[str]) -> tuple[str, ...]:
+    return tuple(key.removesuffix(TARGET) for key in keys if key.endswith(f".{TARGET}"))
 
 
 def unknown_key(key: str, known: Sequence[str]) -> str:
@@ -72,7 +84,8 @@ def _parse_literal(key: str, text: str) -> Any:
     from hydra.errors import HydraException
 
     try:
-        return OverridesParser.create().parse_overrides([f"key={text}"])[0].value()
+        override = OverridesParser.create().parse_overrides([f"key={text}"])[0]
+        return text if override.is_sweep_override() else override.value()
     except HydraException:
         try:
             return yaml.safe_load(text)

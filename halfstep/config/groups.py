@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -12,6 +11,7 @@ from typing import Any, cast
 import yaml
 
 from halfstep import conf
+from halfstep.config.targets import escaped, find_targets, is_trusted
 from halfstep.config.validation import Tree, set_key
 from halfstep.errors import InputError, did_you_mean
 
@@ -70,8 +70,30 @@ def compose_tree(choices: dict[str, str], values: dict[str, Any]) -> Tree:
             _composed(overrides, tuple(file.read_bytes() for file in files if file.is_file()))
         )
         for key, value in values.items():
-            set_key(tree, key, _escaped(value) if isinstance(value, str) else value)
+            set_key(tree, key, escaped(value))
         return cast(Tree, OmegaConf.to_container(OmegaConf.create(tree), resolve=True))
+
+
+def arguments_naming_targets(tree: Tree, experiment: str | None) -> dict[str, str]:
+    """What to type to name a config's own code again: its YAML files, or else the keys."""
+    found, choices = find_targets(tree), {}
+    own = {key: target for key, target in found.items() if target and not is_trusted(key, target)}
+    if not own:
+        return {}
+    names = {key: each.get("name") for key, each in tree.items() if isinstance(each, dict)}
+    for group, options in list_groups().items():
+        option = experiment if group == "experiment" else names.get(group)
+        if option in options and own.items() & _targets_of({group: option}).items():
+            choices[group] = option
+    named = _targets_of(choices)
+    return choices | {key: target for key, target in own.items() if named.get(key) != target}
+
+
+def _targets_of(choices: dict[str, str]) -> dict[str, Any]:
+    try:
+        return find_targets(compose_tree(choices, {}))
+    except InputError:  # The files may have been edited since the run began.
+        return {}
 
 
 @lru_cache
@@ -100,7 +122,3 @@ def _explained() -> Iterator[None]:
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         cause = str(error).partition("Config search path")[0].strip()
         raise InputError(f"The config cannot be composed: {cause}") from None
-
-
-def _escaped(text: str) -> str:
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)

@@ -5,7 +5,7 @@ from typing import Any
 
 from halfstep.config.arguments import parse_values
 from halfstep.config.groups import compose_tree, list_groups, parse_choices
-from halfstep.config.models import FIT_MODEL, OwnSettings
+from halfstep.config.models import FIT_MODEL
 from halfstep.config.schema import TrainConfig
 from halfstep.config.validation import Tree, validate
 from halfstep.errors import InputError
@@ -29,7 +29,7 @@ class TrainRequest:
 def read_request(typed: dict[str, str]) -> TrainRequest:
     choices = parse_choices(typed)
     groups = compose_tree(choices, {})
-    values = parse_values(typed, TrainConfig, list_groups(), _own_model_keys(groups))
+    values = parse_values(typed, TrainConfig, list_groups(), groups)
     new_run = None if _names_a_run(values) else validate(compose_tree(choices, values), TrainConfig)
     return TrainRequest(typed, choices, groups, values, new_run)
 
@@ -47,17 +47,13 @@ def read_fit_request(typed: dict[str, str]) -> TrainRequest:
         raise InputError(
             f"{unused[0]}: does not apply to fit, which takes the model and the data as they are."
         )
-    choices, values = parse_choices(typed), parse_values(typed, TrainConfig, list_groups())
-    groups, tree = (compose_tree(choices, each) for each in ({}, values))
+    choices = parse_choices(typed)
+    groups = compose_tree(choices, {})
+    values = parse_values(typed, TrainConfig, list_groups(), groups)
+    tree = compose_tree(choices, values)
     groups["model"] = tree["model"] = {"name": FIT_MODEL}
     new_run = None if _names_a_run(values) else validate(tree, TrainConfig)
     return TrainRequest(typed, choices, groups, values, new_run)
-
-
-def _own_model_keys(groups: Tree) -> list[str]:
-    """A user's own model has whatever keys its YAML file gives it."""
-    model = groups["model"] if "_target_" in groups["model"] else {}
-    return [f"model.{key}" for key in model if key not in (*OwnSettings.model_fields, "_target_")]
 
 
 def _names_a_run(values: dict[str, Any]) -> bool:

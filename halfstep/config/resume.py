@@ -4,8 +4,10 @@ import copy
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from halfstep.config.models import BUILT_IN_MODELS, FIT_MODEL
 from halfstep.config.request import TrainRequest
 from halfstep.config.schema import TrainConfig
+from halfstep.config.targets import TARGET, find_targets, missing_targets_error, restore_targets
 from halfstep.config.validation import Tree, flatten, set_key, validate, with_values
 from halfstep.errors import InputError
 
@@ -56,13 +58,21 @@ def kind_of(key: str) -> str:
 
 
 def read_saved_config(saved: Tree) -> Tree:
-    """Check a saved config, and add the keys that it predates. Nothing in it is interpolated."""
+    """Check a saved config, and add the keys that it predates.
+
+    Nothing in it is interpolated, and each `_target_` that the user has to name again is null.
+    """
     try:
         tree = validate(saved, TrainConfig).to_saved_tree()
     except InputError as error:
         raise InputError(
             f"The checkpoint's config is not one that halfstep wrote:\n{error}"
         ) from None
+    for name, section in saved.items():
+        if isinstance(section, dict) and TARGET in section and tree[name] is not None:
+            tree[name].setdefault(TARGET, None)
+    if tree["model"]["name"] not in (*BUILT_IN_MODELS, FIT_MODEL):
+        tree["model"][TARGET] = None
     if "tf32" not in saved["precision"]:  # Runs saved without the key used TF32 on a GPU.
         tree["precision"]["tf32"] = tree["device"] != "cpu"
     return tree
@@ -80,26 +90,25 @@ def apply_request(saved: Tree, request: TrainRequest) -> TrainConfig:
             raise _refusal({group: (was, option)})
         if option != was:
             tree[group] = copy.deepcopy(request.groups[group])
+    restore_targets(tree, request.groups)
     for key, value in request.values.items():
         if key not in _IGNORED:
             set_key(tree, key, value)
     # Checking first fills in defaults and converts text, so that like is compared with like.
-    tree = validate(tree, TrainConfig).to_saved_tree()
+    tree = validate(tree, TrainConfig).to_tree()
     for key, value in list(flatten(tree)):
         if key == "optimizer.base" and tree["optimizer"]["name"] in ("sgd", "adamw"):
             set_key(tree, key, tree["optimizer"]["name"])
         elif _matches(key, _AUTOMATIC) and value in (None, "auto", "fit"):
             set_key(tree, key, before.get(key))
-    from_file = request.groups.get("model", {}).get("_target_")
-    if target := request.values.get("model._target_", from_file):
-        tree["model"]["_target_"] = target
     return validate(tree, TrainConfig)
 
 
 def resume_config(saved: Tree, request: TrainRequest) -> Resumed:
-    before, config = dict(flatten(_carried(saved))), apply_request(saved, request)
-    tree = config.to_saved_tree()
+    carried, config = _carried(saved), apply_request(saved, request)
+    before, tree = dict(flatten(carried)), config.to_saved_tree()
     changed = {key: (before.get(key), new) for key, new in flatten(tree) if new != before.get(key)}
+    changed |= _added_or_removed_parts(carried, config)
     if "device" in changed and before["device"] == f"{tree['device']}:0":  # cuda means cuda:0
         del changed["device"]
     if refused := {key: change for key, change in changed.items() if kind_of(key) in REFUSED}:
@@ -112,6 +121,23 @@ def resume_config(saved: Tree, request: TrainRequest) -> Resumed:
         _describe(key, *change) for key, change in changed.items() if kind_of(key) in APPLIED
     ]
     return Resumed(config, changes)
+
+
+def require_targets(saved: Tree, config: TrainConfig) -> None:
+    """Refuse a resume that has not named all of the run's own code again."""
+    tree, now = read_saved_config(saved), config.to_tree()
+    names = {key: each.get("name") for key, each in now.items() if isinstance(each, dict)}
+    kept = {key: tree[key] for key in names if (tree[key] or {}).get("name") == names[key]}
+    targets = find_targets(now)
+    if missing := [key for key in find_targets(kept) if targets.get(key, "") is None]:
+        raise missing_targets_error(missing, names)
+
+
+def _added_or_removed_parts(saved: Tree, config: TrainConfig) -> dict[str, tuple[Any, Any]]:
+    """Saved targets are null, so all that can be compared is where they are."""
+    before, now = find_targets(saved), find_targets(config.to_tree())
+    added = {key: (None, new) for key, new in now.items() if new and key not in before}
+    return added | {key: ("your own", None) for key in before if key not in now}
 
 
 def _carried(saved: Tree) -> Tree:

@@ -24,6 +24,7 @@ from halfstep.config.section import (
     Section,
     Text,
 )
+from halfstep.config.targets import TARGET, without_targets
 
 PrecisionChoice = Literal["auto", "fp32", "fp16", "bf16"]
 
@@ -177,9 +178,19 @@ class TrainConfig(Section):
             raise ValueError("weights_part needs weights=")
         return self
 
+    def to_yaml_tree(self) -> dict[str, Any]:
+        """What config.yaml holds: every key, less the `_target_` of a section that has none."""
+        tree = self.to_tree()
+        for section in tree.values():
+            if isinstance(section, dict) and section.get(TARGET, "") is None:
+                del section[TARGET]
+        return tree
+
     def to_saved_tree(self) -> dict[str, Any]:
-        """What a checkpoint holds. It has no `_target_`, so that opening it never runs code."""
-        return self.model_dump(mode="json", exclude={"model": {"target"}})
+        """What a checkpoint holds. It names no code, so that opening it never runs any."""
+        tree: dict[str, Any] = without_targets(self.to_yaml_tree())
+        tree["model"].pop(TARGET, None)  # The name tells that a model is the user's own.
+        return tree
 
 
 def as_yaml(tree: dict[str, Any]) -> str:

@@ -60,6 +60,10 @@ def holds_text(field: FieldInfo) -> bool:
     return set(_alternatives(field.annotation)) - {NoneType} == {str}
 
 
+def holds_mapping(field: FieldInfo) -> bool:
+    return any(get_origin(kind) is dict for kind in _alternatives(field.annotation))
+
+
 def _alternatives(annotation: Any) -> Iterator[Any]:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin in (Union, UnionType, Annotated):

@@ -1,20 +1,22 @@
 """The keys of the commands other than `train`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from halfstep.config.arguments import parse_arguments, parse_values
 from halfstep.config.datasets import DetectionData
-from halfstep.config.groups import parse_choices
+from halfstep.config.groups import compose_tree, parse_choices
 from halfstep.config.schema import PrecisionChoice, TrainConfig
 from halfstep.config.section import Count, CountOrZero, Device, Fraction, ImageSize, Section, Text
 from halfstep.config.validation import S, Tree, set_key, validate
 from halfstep.errors import InputError
 
+_BORROWED = ("model", "data", "experiment")
+
 
 class UsesModel(Section):
-    """These commands also take `model`, `model.*` and `data.*`, as `train` does."""
+    """These commands also take the `model` and `data` keys, and `experiment` for its targets."""
 
     weights: Text
     """A run folder, a checkpoint, a safetensors export or a darknet file."""
@@ -75,16 +77,17 @@ class ModelRequest(NamedTuple):
     name: str | None
     values: dict[str, Any]
     typed: dict[str, str]  # all the command's arguments
+    groups: Mapping[str, Any] = {}  # what the typed groups compose to, if any was typed
 
 
 def read_tool_config(typed: dict[str, str], schema: type[S]) -> tuple[S, ModelRequest]:
-    borrowed = {
-        key: text for key, text in typed.items() if key.partition(".")[0] in ("model", "data")
-    }
+    borrowed = {key: text for key, text in typed.items() if key.partition(".")[0] in _BORROWED}
     own = {key: text for key, text in typed.items() if key not in borrowed}
-    name = parse_choices(borrowed).get("model")
-    values = parse_values(borrowed, TrainConfig, ["model"])
-    return validate(parse_values(own, schema), schema), ModelRequest(name, values, typed)
+    choices = parse_choices(borrowed)
+    groups = compose_tree(choices, {}) if choices else {}
+    values = parse_values(borrowed, TrainConfig, _BORROWED, groups)
+    request = ModelRequest(choices.get("model"), values, typed, groups)
+    return validate(parse_values(own, schema), schema), request
 
 
 def read_check_config(typed: dict[str, str]) -> CheckConfig:

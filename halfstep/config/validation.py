@@ -48,10 +48,23 @@ def flatten(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def set_key(tree: Tree, key: str, value: Any) -> None:
+    """A number picks a list's entry. Sections that are absent or null are made."""
     *sections, name = key.split(".")
+    node: Any = tree
     for section in sections:
-        tree = tree.setdefault(section, {})
-    tree[name] = value
+        at = _place(node, section, key)
+        if isinstance(node, dict) and node.get(at) is None:
+            node[at] = {}
+        node = node[at]
+    node[_place(node, name, key)] = value
+
+
+def _place(node: Any, name: str, key: str) -> str | int:
+    if isinstance(node, dict):
+        return name
+    if isinstance(node, list) and name.isdecimal() and int(name) < len(node):
+        return int(name)
+    raise InputError(f"'{key}' is not a key, since {node} has no entry {name}.")
 
 
 def _key(location: tuple[int | str, ...], tree: Any, *, is_missing: bool) -> str:

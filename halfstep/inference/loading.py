@@ -1,11 +1,13 @@
 """Loading a trained model from a run, a checkpoint, an export or a darknet file."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
 from halfstep.config.groups import compose_tree
 from halfstep.config.resume import read_saved_config
 from halfstep.config.schema import TrainConfig
+from halfstep.config.targets import restore_targets
 from halfstep.config.tools import ModelRequest, UsesModel
 from halfstep.config.validation import set_key, validate, with_values
 from halfstep.engine.checkpoint.weight_sources import Weights, read_weights
@@ -59,13 +61,13 @@ def _read_saved_model(source: str, request: ModelRequest) -> tuple[TrainConfig, 
             "run, checkpoint or export, or a darknet file."
         )
     tree = read_saved_config(weights.checkpoint["config"])
-    given = compose_tree({"model": request.name}, {})["model"] if request.name else tree["model"]
-    if "_target_" in given:
-        tree["model"]["_target_"] = given["_target_"]
-    if given.get("name") != tree["model"]["name"]:
+    if request.name and request.groups["model"].get("name") != tree["model"]["name"]:
         raise InputError(
             f"model={request.name}: {source} holds {tree['model']['name']}. Leave model= out."
         )
+    if "data" in request.typed and request.groups["data"].get("name") != tree["data"]["name"]:
+        tree["data"] = copy.deepcopy(request.groups["data"])
+    restore_targets(tree, request.groups)
     for key, value in request.values.items():
         set_key(tree, key, value)
     return validate(tree, TrainConfig), dict(weights.checkpoint["data"]), weights

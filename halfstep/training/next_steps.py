@@ -3,8 +3,10 @@
 import shlex
 import shutil
 import sys
+from collections.abc import Collection
 from pathlib import Path
 
+from halfstep.config.groups import arguments_naming_targets
 from halfstep.config.models import FIT_MODEL
 from halfstep.config.schema import TrainConfig
 from halfstep.config.validation import flatten
@@ -44,9 +46,10 @@ def describe_end(setup: RunSetup, folder: RunFolder, plan: Plan, progress: Progr
         weights = argument("weights", folder.path)
         if task.can_predict:
             source = task.sample_path(setup.dataset.splits["val"], 0) or "YOUR_IMAGES"
-            commands.append(_command(config, f"predict {weights} {argument('source', source)}"))
+            predict = f"predict {weights} {argument('source', source)}"
+            commands.append(_command(config, predict, ["model"]))
         elif task.next_command:
-            commands.append(_command(config, f"{task.next_command} {weights}"))
+            commands.append(_command(config, f"{task.next_command} {weights}", ["data"]))
         commands.append(f"{resume_command(config, folder)} epochs={2 * config.epochs}")
     events = argument("--logdir", folder.path / "tensorboard")
     commands.append(f"{_program('tensorboard')} {events}")
@@ -79,10 +82,14 @@ def explain_non_finite(setup: RunSetup, folder: RunFolder, step: int) -> str:
     return f"{batch}\nFor the cause and a remedy, run: {audit}"
 
 
-def _command(config: TrainConfig, arguments: str) -> str:
-    """A checkpoint never names code, so the command must name a user's own model again."""
-    own = "" if config.model.name in TASKS else f" {argument('model', config.model.name)}"
-    return f"{_program('halfstep')} {arguments}{own}"
+def _command(config: TrainConfig, arguments: str, sections: Collection[str] = ()) -> str:
+    """A checkpoint never names code, so the command names the user's own parts again.
+
+    Those are the parts in `sections`, or by default all of them.
+    """
+    tree = {key: each for key, each in config.to_tree().items() if not sections or key in sections}
+    own = arguments_naming_targets(tree, config.experiment)
+    return " ".join([_program("halfstep"), arguments, *(argument(*each) for each in own.items())])
 
 
 def _program(name: str) -> str:

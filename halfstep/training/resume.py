@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from halfstep.config.request import TrainRequest
-from halfstep.config.resume import resume_config
+from halfstep.config.resume import require_targets, resume_config
 from halfstep.config.schema import TrainConfig
 from halfstep.config.validation import with_values
 from halfstep.engine.checkpoint.format import Checkpoint, DamagedFileError, read_checkpoint
@@ -192,6 +192,7 @@ def _from_checkpoint(
             f"its epochs={config.epochs}."
         )
         return Start(config, folder, is_finished=True)
+    require_targets(checkpoint["config"], config)
     messages = [f"Resuming from {path} at step {checkpoint['step']:,}."]
     if request.values.get("weights"):
         messages.append("resume wins over weights, which is not read.")

@@ -120,9 +120,8 @@ class Trainer:
         plots = self.setup.task.plots(self.setup.dataset, load_batch, loop.outputs)
         write_report(self.folder.path, plots, unfreezes, metrics_log)
 
-    def _config_to_save(self) -> Tree:
+    def _as_run(self, tree: Tree) -> Tree:
         """With the run's folder, and the micro-batch count that `accumulation=auto` has reached."""
-        tree = self.setup.config.to_saved_tree()
         tree["run_dir"] = str(self.folder.path)
         tree["accumulation"]["steps"] = self.updater.accumulation.steps
         return tree
@@ -130,7 +129,7 @@ class Trainer:
     def _state(self) -> dict[str, Any]:
         return {
             "halfstep": __version__,
-            "config": self._config_to_save(),
+            "config": self._as_run(self.setup.config.to_saved_tree()),
             "data": self.setup.metadata,
             "processes": self.updater.processes.world_size,
             "releases": self.updater.freezer.unfreeze_steps(),
@@ -149,4 +148,4 @@ class Trainer:
             "peak_memory_gib": peak_memory_gib(self.updater.device),
         }
         self.folder.write_summary(summary | details)
-        self.folder.write("config.yaml", as_yaml(self._config_to_save()))
+        self.folder.write("config.yaml", as_yaml(self._as_run(self.setup.config.to_yaml_tree())))
