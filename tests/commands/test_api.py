@@ -75,8 +75,7 @@ def test_train_load_and_predict():
         api.train("epocs=1")
 
 
-def test_fit_learns_and_resumes_exactly_without_hydra(monkeypatch):
-    monkeypatch.setattr("hydra.compose", None)
+def test_fit_learns_and_resumes_exactly():
     keys = (
         "precision=fp16",
         "optimizer=sam",

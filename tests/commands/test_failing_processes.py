@@ -11,7 +11,7 @@ import torch
 from torch import distributed as dist
 
 from halfstep.cli import main
-from halfstep.engine import processes as processes_module
+from halfstep.engine.distributed import processes as processes_module
 from halfstep.engine.optimizer import Optimizer
 from halfstep.engine.update import Updater
 from halfstep.errors import InputError, RunError

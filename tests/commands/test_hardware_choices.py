@@ -33,7 +33,7 @@ def config_of(*keys):
 def four_gpus(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: (9, 0))
-    monkeypatch.setattr("halfstep.training.setup.set_up", lambda *_, **__: None)
+    monkeypatch.setattr("halfstep.training.setup.set_up_device", lambda *_, **__: None)
 
 
 @pytest.mark.parametrize(

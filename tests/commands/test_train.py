@@ -32,7 +32,7 @@ def test_what_a_run_shows_and_leaves(halfstep, tmp_path):
     for text in (
         "generated shapes",
         "train 11 images",
-        "4 images an update = 3 micro-batches × 1 or 2",
+        "4 images per update = 3 micro-batches × 1 or 2",
     ):
         assert text in out
     for text in ("images/s", "left", "AP50", "triangle", "predict weights=", "--logdir"):

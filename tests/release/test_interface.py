@@ -44,6 +44,8 @@ def test_every_option_has_its_defaults_compared(release):
 @pytest.mark.parametrize("recipe", RECIPES, ids=" ".join)
 def test_the_resolved_defaults_are_the_same(release, recipe):
     released, config = release.configs[" ".join(recipe)], resolved_config(recipe)
+    if released["data.name"] not in ("detection", "images"):  # A standard set generates nothing.
+        released = {key: each for key, each in released.items() if ".generated." not in key}
     assert {key: config.get(key, "(missing)") for key in released} == released
 
 

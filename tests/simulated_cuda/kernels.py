@@ -110,6 +110,12 @@ def _count(operation, name, args, kwargs):
 
 
 def _compute(operation, name, args, kwargs):
+    if name.startswith("convolution") and torch.backends.mkldnn.enabled:
+        weight = args[2 if name.endswith("backward") else 1]
+        if weight.shape[2:] == (1, 1):
+            # oneDNN corrupts memory in a strided 1×1 convolution with few channels. cuDNN does not.
+            with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+                return _compute(operation, name, args, kwargs)
     if name in _PRODUCTS and args[0].dtype in _HALVES and "out" not in kwargs:
         # Tensor cores sum in fp32 and round once. A CPU's own half kernels are also far slower.
         if len(dtypes := {each.dtype for each in tensors_in(args)}) > 1:

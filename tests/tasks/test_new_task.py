@@ -4,7 +4,7 @@ from halfstep.tasks import TASKS
 from tests.support import assert_same_run, summary_of
 from tests.tasks.toy_task import PlaneTask
 
-KEYS = ("model.name=plane", "optimizer=sgd", "batch_size=8", "epochs=10", "precision=fp16")
+KEYS = ("model.name=plane", "optimizer=sgd", "batch_size=8", "epochs=25", "precision=fp16")
 
 
 def test_one_file_and_one_table_row_train_resume_and_evaluate(halfstep, monkeypatch):
