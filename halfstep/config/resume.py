@@ -129,7 +129,8 @@ def require_targets(saved: Tree, config: TrainConfig) -> None:
     names = {key: each.get("name") for key, each in now.items() if isinstance(each, dict)}
     kept = {key: tree[key] for key in names if (tree[key] or {}).get("name") == names[key]}
     targets = find_targets(now)
-    if missing := [key for key in find_targets(kept) if targets.get(key, "") is None]:
+    missing = [key for key in find_targets(kept) if targets.get(key, "") is None]
+    if set(missing) - {"model._target_"}:  # A model alone is left to its task, which may need none.
         raise missing_targets_error(missing, names)
 
 

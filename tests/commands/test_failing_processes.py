@@ -79,7 +79,7 @@ def test_all_end_and_the_main_one_saves(halfstep, count, rank, where, error, sta
 
 def fail_early_in_a_long_evaluation():
     action = raiser(ValueError("a bug")) if os.environ["RANK"] == "1" else lambda: None
-    calls = on_call(DetectionEvaluator, "add", 1, action)
+    calls = on_call(DetectionEvaluator, "evaluate_batch", 1, action)
     return run(*TRAIN, "data.generated.val_images=80"), len(calls)
 
 

@@ -93,7 +93,8 @@ def test_a_run_from_start_to_export(halfstep, family, precision, optimizer):
 def test_yolov3_trains_stops_resumes_and_predicts_on_its_tuned_path(halfstep):
     data, images = write_data("yolov3")
     keys = ("model=yolov3", "precision=fp16", data, "workers=2", "batch_size=2", RARELY_LOGGED)
-    keys += ("precision.loss_scale.initial=1",)  # A retry would read its result again.
+    # A retry and an evaluation would read results too.
+    keys += ("precision.loss_scale.initial=1", "evaluate_every_epochs=3")
     *training, _, _ = simulate(
         run_commands,
         (*ON_DEVICE, *keys, "run_dir=run", "stop_after=2"),
