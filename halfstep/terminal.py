@@ -6,14 +6,21 @@ import re
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-_error_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+from halfstep.streams import stderr, stdout
+
+
+def _literal_console(stream: Any) -> Console:
+    return Console(file=stream, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+console, _error_console = _literal_console(stdout), _literal_console(stderr)
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -74,6 +81,8 @@ def logging_to(handler: logging.Handler) -> Iterator[None]:
 def messages_on_console() -> Iterator[None]:
     """Print the package's log within the block. Debug messages go only to the log file."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        with suppress(OSError, ValueError):  # It is full or closed.
+            sys.stdout.reconfigure(errors="backslashreplace")
     with logging_to(_ConsoleHandler(logging.INFO)):
         yield
+    stderr.flush()  # A library's unwritten warning would make Python exit with status 120.

@@ -9,6 +9,7 @@ from halfstep.config.sweeps import Sweep
 from halfstep.engine.checkpoint.run_files import make_output_folder, read_summary
 from halfstep.engine.signals import StopRequest, refuse_on_windows
 from halfstep.errors import InputError, RunError
+from halfstep.streams import stdout
 from halfstep.terminal import argument
 from halfstep.training.sweep_jobs import job_slots, run_jobs, run_trial
 from halfstep.visualization.comparison import write_comparison
@@ -16,6 +17,7 @@ from halfstep.visualization.comparison import write_comparison
 log = logging.getLogger(__name__)
 
 
+@stdout.never_blocking()
 def sweep(plan: Sweep) -> int:
     refuse_on_windows("A sweep (-m)", "Run its jobs one by one")
     if plan.run_dir and (Path(plan.run_dir).expanduser() / "config.yaml").exists():

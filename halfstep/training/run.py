@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from halfstep.config.request import TrainRequest
 from halfstep.engine.checkpoint.run_files import make_output_folder
 from halfstep.engine.distributed.processes import is_launched, process_group
+from halfstep.streams import stdout
 from halfstep.tasks.base import Task
 from halfstep.terminal import logging_to
 from halfstep.training.builders import build_plan, build_updater
@@ -26,6 +27,7 @@ class RunResult(NamedTuple):
     folder: Path
 
 
+@stdout.never_blocking()
 def run_training(request: TrainRequest, task: Task[Any, Any] | None = None) -> RunResult:
     """Every process runs this. `task` replaces the one that the config would choose."""
     with process_group() as processes, ExitStack() as locks:
