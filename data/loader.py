@@ -1,12 +1,7 @@
 """Building batches ahead of their use, in worker processes."""
 
-import gc
-import multiprocessing
-import os
-import signal
-import threading
-import warnings
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Protocol, runtime_checkable
@@ -15,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from halfstep.errors import InputError
+from halfstep.data.workers import AbandonedError, start_workers
+from halfstep.errors import InputError, RunError
 
-Loaded = dict[str, Tensor] | InputError
+Loaded = dict[str, Tensor] | InputError | RunError
 
 
 class Batches(Protocol):
@@ -31,35 +27,35 @@ class FinishedOnDevice(Protocol):
 
 
 def load_batches(
-    batches: Batches, numbers: range, *, workers: int, device: torch.device
+    batches: Batches,
+    numbers: range,
+    *,
+    workers: int,
+    device: torch.device,
+    is_stopping: Callable[[], bool] = lambda: False,
 ) -> Generator[dict[str, Tensor], None, None]:
-    """Yield the batches with those numbers, in order. Closing the generator ends the workers."""
+    """Yield the batches with those numbers, in order. Closing the generator ends the workers.
+
+    It ends early if `is_stopping` holds and the workers are stuck.
+    """
     source, workers = _InputErrorsAsValues(batches), min(workers, len(numbers))
-    loading: Iterator[Loaded] = map(source.__getitem__, numbers)
-    if workers or device.type == "cuda":
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "This DataLoader will create")  # more than cores
-            loader = DataLoader(
-                source,
-                batch_size=None,
-                sampler=numbers,
-                num_workers=workers,
-                pin_memory=device.type == "cuda",
-                worker_init_fn=_live_and_die_with_parent,
-                generator=torch.Generator(),  # or it would draw from the global one
-            )
-            loading = iter(loader)
     finisher = batches if isinstance(batches, FinishedOnDevice) else None
-    try:
-        arriving = _copied_ahead(loading, device) if device.type == "cuda" else loading
+    is_gpu = device.type == "cuda"
+    with ExitStack() as held, suppress(AbandonedError):
+        loading: Iterable[Loaded] = map(source.__getitem__, numbers)
+        if workers:
+            started = start_workers(source, numbers, workers, pin=is_gpu, is_stopping=is_stopping)
+            loading = held.enter_context(closing(started))
+        elif is_gpu:
+            # Without its own generator, the loader would draw from the global one.
+            loading = DataLoader(
+                source, None, sampler=numbers, pin_memory=True, generator=torch.Generator()
+            )
+        arriving = _copied_ahead(loading, device) if is_gpu else loading
         for number, batch in zip(numbers, arriving, strict=True):
-            if isinstance(batch, InputError):
+            if isinstance(batch, Exception):
                 raise batch
             yield finisher.finish(batch, number) if finisher and batch else batch
-    finally:
-        # Workers ignore SIGTERM, so any left to the interpreter's exit would hang it.
-        if workers:
-            loading._shutdown_workers()  # type: ignore[attr-defined]
 
 
 def _copied_ahead(batches: Iterable[Loaded], device: torch.device) -> Iterator[Loaded]:
@@ -67,7 +63,7 @@ def _copied_ahead(batches: Iterable[Loaded], device: torch.device) -> Iterator[L
     side = torch.cuda.Stream(device)
 
     def send(batch: Loaded) -> tuple[Loaded, torch.cuda.Event]:
-        if not isinstance(batch, InputError):
+        if not isinstance(batch, Exception):
             with torch.cuda.stream(side):
                 batch = {name: each.to(device, non_blocking=True) for name, each in batch.items()}
         return batch, side.record_event()
@@ -75,7 +71,7 @@ def _copied_ahead(batches: Iterable[Loaded], device: torch.device) -> Iterator[L
     for (batch, arrival), _ in pairwise(chain(map(send, batches), [send({})])):
         main = torch.cuda.current_stream(device)
         main.wait_event(arrival)
-        for tensor in () if isinstance(batch, InputError) else batch.values():
+        for tensor in () if isinstance(batch, Exception) else batch.values():
             tensor.record_stream(main)  # or its memory could be reused while it is still read
         yield batch
 
@@ -91,20 +87,3 @@ class _InputErrorsAsValues(Dataset[Loaded]):
             return self.batches[number]
         except InputError as error:
             return error
-
-
-def _live_and_die_with_parent(_worker: int) -> None:
-    """Ignore signals sent to the process group, since the parent still has an update to finish.
-
-    Exit as soon as the parent is gone, since a forked worker also holds the run folder's lock.
-    """
-    gc.freeze()  # or collecting would copy each page of objects inherited from the parent
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-
-    def leave_after_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(0)
-
-    threading.Thread(target=leave_after_parent, daemon=True).start()

@@ -1,5 +1,7 @@
 """Running a model over validation batches."""
 
+import logging
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +13,13 @@ from torch.utils._pytree import tree_map_only
 from halfstep.engine.accumulation import split_microbatches
 from halfstep.engine.contract import Batch, Evaluation, Evaluator, Model
 from halfstep.engine.distributed.processes import Processes
+from halfstep.engine.finite import NonFiniteOutputError, finite_outputs
 from halfstep.engine.gradients import seed_generators
 from halfstep.engine.precision import Precision
+
+log = logging.getLogger(__name__)
+
+_UNSCORED = Evaluation({}, {}, loss=math.nan, picks_best=False)
 
 
 def in_lockstep(
@@ -29,7 +36,7 @@ def in_lockstep(
     synchronise = must_stop or (lambda: bool(processes.all_reduce_max(0)))
     for first in range(0, total, processes.world_size):
         number = first + processes.rank
-        batch = next(batches) if number < total else None
+        batch = next(batches, None)
         if synchronise():
             return
         if batch is not None:
@@ -51,8 +58,13 @@ def collect_outputs(
     for number, batch in batches:
         seed_generators(precision.device, seed, number)  # The loss may draw random samples.
         parts = split_microbatches(batch, splits, precision.device)
-        with precision.autocast():
-            outputs[number] = [evaluator.evaluate_batch(model, part) for part in parts.values()]
+        try:
+            with precision.autocast(), finite_outputs(model):
+                outputs[number] = [evaluator.evaluate_batch(model, part) for part in parts.values()]
+        except (
+            NonFiniteOutputError
+        ):  # It is passed on as a value, so that every process learns of it.
+            outputs[number] = [NonFiniteOutputError()]
     return outputs
 
 
@@ -61,7 +73,26 @@ def score_outputs(
 ) -> tuple[Evaluation, list[Any]]:
     """Score all outputs in the main process. All get the scores; only it gets the outputs."""
     outputs = gather_outputs(own, processes, device)
-    return processes.run_on_main(lambda: evaluator.result(outputs)), outputs
+    evaluation = processes.run_on_main(lambda: _score(outputs, evaluator))
+    return evaluation, outputs if is_scored(evaluation) else []
+
+
+def is_scored(evaluation: Evaluation) -> bool:
+    """False if the model's outputs were not finite, in which case there are no metrics."""
+    return math.isfinite(evaluation.loss or 0)
+
+
+def _score(outputs: list[Any], evaluator: Evaluator[Any]) -> Evaluation:
+    """Score finite outputs only, and leave out any metric that is not a finite number."""
+    if any(isinstance(output, NonFiniteOutputError) for output in outputs):
+        return _UNSCORED
+    if not is_scored(evaluation := evaluator.result(outputs)):
+        return _UNSCORED
+    metrics = {name: value for name, value in evaluation.metrics.items() if math.isfinite(value)}
+    if left_out := [name for name in evaluation.metrics if name not in metrics]:
+        log.warning(f"These metrics are not finite, and are left out: {', '.join(left_out)}.")
+    has_first = next(iter(evaluation.metrics), None) in metrics
+    return evaluation._replace(metrics=metrics, picks_best=evaluation.picks_best and has_first)
 
 
 def gather_outputs(

@@ -10,7 +10,7 @@ from typing import Any
 from halfstep.engine.checkpoint.saver import CheckpointSaver
 from halfstep.engine.contract import Batch, Evaluator
 from halfstep.engine.distributed.processes import SharedError
-from halfstep.engine.evaluation import collect_outputs, in_lockstep, score_outputs
+from halfstep.engine.evaluation import collect_outputs, in_lockstep, is_scored, score_outputs
 from halfstep.engine.logging.reporter import Reporter
 from halfstep.engine.logging.timings import WAITING
 from halfstep.engine.progress import Plan, Progress
@@ -47,47 +47,54 @@ class Loop:
 
     def run(self) -> None:
         """Train until the plan's last step or a stop request, and save."""
-        try:
-            self._train()
-        except Exception:
-            if self.updater.is_consistent:
+        steps = range(self.progress.step, self.plan.last_step)
+        # Saving comes before closing the loader, whose workers may be slow to end.
+        with closing(self.training_batches(steps)) as batches:
+            try:
+                self._train(batches)
+                self.checkpoints.fail_if_deleted()
+            except BaseException:
                 self._save_after_failure()
-            raise
-        finally:
-            self.checkpoints.wait()
-        with self.updater.timings.measure("saving"):
-            self.checkpoints.save_or_fail()
+                raise
+            with self.updater.timings.measure("saving"):
+                self.checkpoints.save_or_fail()
 
     def _save_after_failure(self) -> None:
         try:
-            self.checkpoints.save_if_possible()
+            self.checkpoints.wait()
+            if self.updater.is_consistent:
+                # A numbered file would push out an older one, from before the trouble began.
+                self.checkpoints.save_if_possible(numbered=False)
+            else:
+                log.warning(
+                    "The run is not saved, since it failed while the weights were changing."
+                )
         except Exception as error:  # The GPU may be dead. Do not hide the original error.
             log.warning(f"The run could not be saved ({first_line(error)}).")
 
-    def _train(self) -> None:
+    def _train(self, batches: BatchStream) -> None:
         plan, progress, measure = self.plan, self.progress, self.updater.timings.measure
-        with closing(self.training_batches(range(progress.step, plan.last_step))) as batches:
-            while True:
-                # Evaluating before the update lets a resume redo an interrupted evaluation.
-                if plan.evaluates_at(progress.step) and progress.evaluated_step != progress.step:
-                    with measure("evaluation"):
-                        self._evaluate()
-                if self._must_stop() or progress.step >= plan.last_step:
-                    return
-                with measure("saving"):
-                    self.checkpoints.save_if_due()
+        while True:
+            # Evaluating before the update lets a resume redo an interrupted evaluation.
+            if plan.evaluates_at(progress.step) and progress.evaluated_step != progress.step:
+                with measure("evaluation"):
+                    self._evaluate()
+            with measure(WAITING):  # There is no batch past the last step, or after a signal.
+                batch = None if self.stop.signal else next(batches, None)
+            if self._must_stop() or batch is None:
+                return
+            with measure("saving"):
+                self.checkpoints.save_if_due()
 
-                with measure(WAITING):
-                    batch = next(batches)
-                lr = self.updater.optimizer.lr(progress.step)
-                outcome = self.updater.update(batch, progress.step, plan.samples_at(progress.step))
-                progress.count_update(skipped=outcome.skipped_for is not None)
-                self.reporter.updated(batch, outcome, lr)
-                if outcome.skipped_for and progress.skipped_in_a_row % MAX_SKIPS_IN_A_ROW == 0:
-                    raise NonFiniteError(
-                        f"{MAX_SKIPS_IN_A_ROW} updates in a row were skipped. Values first go "
-                        f"non-finite in {outcome.skipped_for}."
-                    )
+            lr = self.updater.optimizer.lr(progress.step)
+            outcome = self.updater.update(batch, progress.step, plan.samples_at(progress.step))
+            progress.count_update(skipped=outcome.skipped_for is not None)
+            self.reporter.updated(batch, outcome, lr)
+            if outcome.skipped_for and progress.skipped_in_a_row % MAX_SKIPS_IN_A_ROW == 0:
+                raise NonFiniteError(
+                    f"{MAX_SKIPS_IN_A_ROW} updates in a row were skipped. Values first go "
+                    f"non-finite in {outcome.skipped_for}."
+                )
 
     def _evaluate(self) -> None:
         """Evaluate the EMA weights, or else the live ones. A stop request abandons it."""
@@ -107,7 +114,14 @@ class Loop:
         if not self._must_stop():
             evaluation, self.outputs = score_outputs(own, self.evaluator, processes, updater.device)
             self.reporter.evaluated(evaluation)
+            self.checkpoints.wait()  # The score to beat is the one that best.pt really holds.
+            if not is_scored(evaluation) and self.progress.step == self.plan.total_steps:
+                self._fail_without_a_best()
             self.progress.count_evaluation(evaluation)
+
+    def _fail_without_a_best(self) -> None:
+        if self.updater.processes.run_on_main(lambda: self.progress.best_step is None):
+            raise NonFiniteError("The trained model's outputs are not finite, so it has no score.")
 
     def _must_stop(self) -> bool:
         """Whether any process got a stop signal, so that all of them stop at the same step."""

@@ -58,9 +58,11 @@ class Progress:
     def count_evaluation(self, evaluation: Evaluation) -> None:
         self.evaluated_step = self.step
         self.metrics, self.per_class = evaluation.metrics, evaluation.per_class
+        if not evaluation.picks_best:
+            return
         name, score = next(iter(self.metrics.items()))
         is_better = self.best_step is None or score >= self.best_metrics[name]
-        if is_better and evaluation.picks_best and self.step > 0:
+        if is_better and self.step > 0:
             self.best_step, self.best_metrics = self.step, self.metrics
 
     def forget_best(self) -> None:

@@ -1,4 +1,4 @@
-"""Turning SIGINT and SIGTERM into a request that the loop honours between updates."""
+"""Turning signals into a request that the loop honours between updates."""
 
 import os
 import platform
@@ -7,6 +7,7 @@ import threading
 from types import FrameType
 from typing import Any, Self
 
+from halfstep.children import STOP_SIGNALS
 from halfstep.errors import InputError
 
 _SHOW_CURSOR = b"\x1b[?25h\n"
@@ -22,13 +23,19 @@ class StopRequest:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self._earlier_handlers[number] = signal.signal(number, self._handle)
+            for number in STOP_SIGNALS:
+                # `nohup` is honoured. A shell ignores SIGINT in background jobs unasked.
+                is_ignored = signal.getsignal(number) == signal.SIG_IGN
+                if not is_ignored or number in (signal.SIGINT, signal.SIGTERM):
+                    self._earlier_handlers[number] = signal.signal(number, self._handle)
         return self
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._earlier_handlers.items():
             signal.signal(number, handler)
+
+    def is_set(self) -> bool:
+        return self.signal is not None
 
     def _handle(self, number: int, _frame: FrameType | None) -> None:
         if number == signal.SIGINT:

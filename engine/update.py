@@ -74,10 +74,17 @@ class Updater:
         With several processes, `batch` is this one's shard, and `samples` counts them all.
         """
         samples = samples or batch_length(batch)
-        self.is_consistent = False
         if self.freezer.apply(step):
             self.optimizer.allocate(self.freezer.trainable)
         self._buffers.take()
+        try:
+            return self._commit_or_skip(batch, step, samples)
+        except BaseException:
+            if self.is_consistent:  # A failing run is saved, so the attempt must leave no trace.
+                self._roll_back()
+            raise
+
+    def _commit_or_skip(self, batch: Batch, step: int, samples: int) -> Outcome:
         scale = self.loss_scale.value if self.loss_scale else 1.0
         retries = 0
         while True:
@@ -85,6 +92,7 @@ class Updater:
             if attempt and attempt.forward_is_finite and math.isfinite(attempt.gradient_norm):
                 with self.timings.measure("optimizer"):
                     self._commit(attempt, step, scale)
+                self.is_consistent = True
                 return Outcome(attempt.losses, attempt.gradient_norm, scale, retries)
 
             self._roll_back()
@@ -124,18 +132,18 @@ class Updater:
                 losses_of, self.freezer.trainable, batch, samples, step, scale
             )
         except Exception as error:
-            self._roll_back()  # A failing run is saved, so its state must be consistent.
+            self._roll_back()
             if not self._losses.fall_back_after(error):
                 raise
         return self._attempt(losses_of, batch, samples, step, scale)
 
     def _commit(self, attempt: Attempt, step: int, scale: float) -> None:
-        self.is_consistent = False
         factor = attempt.unscale
         if self.clip_norm is not None and attempt.gradient_norm > self.clip_norm:
             factor *= self.clip_norm / attempt.gradient_norm
         if factor != 1:
             torch._foreach_mul_(gradients_of(self.freezer.trainable), factor)
+        self.is_consistent = False
         self.optimizer.step(step)
         self._clear_gradients()
         with torch.no_grad():
@@ -144,7 +152,6 @@ class Updater:
             self.ema.update(step)
         if self.loss_scale:
             self.loss_scale.commit(scale)
-        self.is_consistent = True
 
     def _roll_back(self) -> None:
         """Undo an attempt. Weights change only on a commit, so they need no restoring."""

@@ -13,7 +13,7 @@ from halfstep.config.request import read_fit_request, read_request
 from halfstep.config.tools import UsesModel, read_tool_config
 from halfstep.engine.checkpoint.run_files import read_summary
 from halfstep.engine.contract import Model
-from halfstep.errors import InputError, RunError
+from halfstep.errors import InputError, RunError, os_errors_explained
 from halfstep.inference.loading import load_model
 from halfstep.inference.prediction import predict_images
 from halfstep.tasks.base import LoadedModel, Prediction
@@ -66,6 +66,7 @@ class Predictor:
         return [found[name] for name in named]
 
 
+@os_errors_explained()
 def train(*overrides: str) -> Result:
     """Train as `halfstep train` does: `train("model=ssd", "precision=fp16")`."""
     with messages_on_console():
@@ -87,6 +88,7 @@ def fit(model: Model, training: Any, validation: Any = None, *overrides: str) ->
         return _result(run_training(request, CustomTask(model, SampleDataset(splits))))
 
 
+@os_errors_explained()
 def load(weights: StrPath, *overrides: str) -> Predictor:
     """Load what `halfstep predict weights=` would, with keys such as `"device=cpu"`."""
     typed = parse_arguments([f"weights={os.fspath(weights)}", *overrides])

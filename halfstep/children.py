@@ -1,6 +1,7 @@
 """Running halfstep commands as child processes, which stop and die with their parent."""
 
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -9,6 +10,10 @@ from typing import IO, Any
 
 COMMAND = [sys.executable, "-m", "halfstep"]
 POLL_SECONDS = 0.05
+# These make a run save and stop. A dropped ssh session sends SIGHUP, and schedulers SIGUSR1.
+STOP_SIGNALS = [
+    each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")
+]
 _IS_CHILD = "HALFSTEP_CHILD"
 
 

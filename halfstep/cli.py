@@ -24,7 +24,7 @@ from halfstep.config.tools import (
     read_compare_arguments,
     read_tool_config,
 )
-from halfstep.errors import InputError, RunError, did_you_mean
+from halfstep.errors import InputError, RunError, did_you_mean, os_errors_explained
 from halfstep.terminal import console, messages_on_console, show_error
 
 
@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     exit_with_parent()
     try:
-        with messages_on_console():
+        with messages_on_console(), os_errors_explained():
             return _dispatch(sys.argv[1:] if arguments is None else arguments)
     except (InputError, RunError) as error:
         if error.is_shown:

@@ -1,9 +1,16 @@
 """The two errors that reach users as a message instead of a traceback."""
 
-from collections.abc import Iterable, Sequence
+import errno
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 _MAX_LISTED = 100
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_BAD_PATH = (
+    *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.EEXIST, errno.EISDIR),
+    *(errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL, errno.EILSEQ),
+)
 
 
 class _ReportedError(Exception):
@@ -37,3 +44,24 @@ def first_line(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def remedy_for(error: BaseException, path: object) -> str:
+    """Say what to do about an error in reading or writing `path`."""
+    if isinstance(error, OSError) and error.errno in _NO_ROOM:
+        return f"Free space for {path}, or write elsewhere."
+    return f"Check that {path} is a valid path, and that you may use it."
+
+
+@contextmanager
+def os_errors_explained() -> Iterator[None]:
+    """Turn the system's refusal of a path into an InputError, and its failures into a RunError."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:  # A library raised it, and not the system.
+            raise
+        kind = InputError if error.filename and error.errno in _BAD_PATH else RunError
+        remedy = remedy_for(error, error.filename or "the output folder")
+        has_remedy = error.filename or error.errno in _NO_ROOM
+        raise kind(f"{first_line(error)}. {remedy if has_remedy else ''}".strip()) from error

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from halfstep.errors import InputError
+
 PARTIAL_SUFFIX = ".partial"
 
 
@@ -20,14 +22,32 @@ def atomic_write(target: Path, suffix: str = PARTIAL_SUFFIX) -> Iterator[Path]:
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
         partial.replace(target)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(partial)):
+            error.filename = str(target)  # A failed write does not name its file.
+        raise
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
     with suppress(OSError):  # Windows and some network file systems cannot sync a folder.
         folder = os.open(target.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def user_path(text: str | os.PathLike[str]) -> Path:
+    """Turn a path that a user wrote into a Path, with a leading `~` or `~name` expanded."""
+    if "\0" in str(text):
+        raise InputError(f"{text}: is not a path, since it holds a null character.")
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise InputError(
+            f"{text}: starts with the home folder of an unknown user. For your own, write ~/NAME; "
+            "for a name that starts with a tilde, write ./~NAME."
+        ) from None
 
 
 def cache_folder() -> Path:
@@ -40,7 +60,13 @@ def write_text(target: Path, text: str) -> None:
 
 
 def write_json(target: Path, content: object) -> None:
-    write_text(target, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+    write_text(target, as_json(content))
+
+
+def as_json(content: object) -> str:
+    """Format as strict JSON, which has null in place of NaN and the infinities."""
+    strict = json.loads(json.dumps(content), parse_constant=lambda _: None)
+    return json.dumps(strict, indent=2, ensure_ascii=False) + "\n"
 
 
 def write_csv(target: Path, rows: Iterable[Iterable[str]]) -> None:

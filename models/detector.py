@@ -12,6 +12,7 @@ from torchvision.ops import batched_nms
 from halfstep.data.batches import NO_OBJECT
 from halfstep.data.colour import to_network_input
 from halfstep.engine.contract import Batch, Compiler, Losses, Model
+from halfstep.engine.finite import require_finite
 
 _CANDIDATES_PER_DETECTION = 30  # Bounds NMS's work while an untrained model scores everything.
 _COMPILED_BOX_SLOTS = (64, 256)
@@ -82,8 +83,9 @@ class Detector(Model):
         # Map boxes back to the original image first, so that NMS sees the boxes that are reported.
         start, end = (corner.repeat(1, 2)[:, None, None] for corner in batch["frames"].split(2, 1))
         boxes = (boxes.clamp(start, end) - start) / batch["scales"].repeat(1, 2)[:, None, None]
+        require_finite(boxes, scores)
         has_area = (boxes[..., 2:] > boxes[..., :2]).all(dim=-1)
-        scores = torch.where(has_area, scores, -1).nan_to_num(-1).flatten(1)
+        scores = torch.where(has_area, scores, -1).flatten(1)
 
         candidates = min(_CANDIDATES_PER_DETECTION * self.max_detections, scores.shape[1])
         scores, indices = scores.topk(candidates, dim=1)

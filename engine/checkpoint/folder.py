@@ -86,6 +86,14 @@ class CheckpointFolder:
             log.warning(f"{' '.join(damage)} Falling back to {newest[0].name}.")
         return newest
 
+    def read_best(self) -> tuple[int | None, dict[str, float]]:
+        """Return the step and the scores that best.pt holds, without reading its tensors."""
+        try:
+            checkpoint = read_checkpoint(self.best, verify=False)
+        except InputError:
+            return None, {}
+        return checkpoint["step"], checkpoint["progress"]["metrics"]
+
     def _stated_step(self, file: Path) -> int:
         """Find a checkpoint's step without reading or verifying its tensors."""
         if file not in (self.last, self.best):

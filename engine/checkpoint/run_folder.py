@@ -1,6 +1,5 @@
 """A run's folder: its lock, its log and the files that describe the run."""
 
-import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +14,7 @@ from filelock import FileLock, Timeout
 from halfstep.engine.checkpoint.folder import CheckpointFolder
 from halfstep.engine.checkpoint.run_files import SUMMARY, read_summary
 from halfstep.errors import InputError, first_line
-from halfstep.files import write_text
+from halfstep.files import as_json, write_text
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +32,14 @@ class RunFolder:
         return CheckpointFolder(self.path / "checkpoints")
 
     def holds_a_run(self) -> bool:
-        return any((self.path / name).exists() for name in _RUN_FILES)
+        """The empty files that a start on a full disk leaves do not count."""
+        paths = [self.path / name for name in _RUN_FILES]
+        files = (file for path in paths for file in (path, *path.glob("*")) if file.is_file())
+        return (
+            bool(self.checkpoints.files())
+            or self.checkpoints.marker.exists()
+            or any(file.stat().st_size for file in files)
+        )
 
     def has_ever_saved(self) -> bool:
         """Whether this run has had a checkpoint, even if it has since been deleted."""
@@ -68,8 +74,19 @@ class RunFolder:
         finally:
             lock.release()
 
+    def begin(self, summary: dict[str, Any], config: str) -> None:
+        """Write a run's first files, or raise and leave a new run's folder free for another try."""
+        is_new = not self.holds_a_run()
+        try:
+            write_text(self.path / SUMMARY, as_json(summary))
+            write_text(self.path / "config.yaml", config)
+        except OSError:
+            if is_new:
+                (self.path / SUMMARY).unlink(missing_ok=True)
+            raise
+
     def write_summary(self, summary: dict[str, Any]) -> None:
-        self.write(SUMMARY, json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
+        self.write(SUMMARY, as_json(summary))
 
     def write(self, name: str, text: str) -> None:
         try:

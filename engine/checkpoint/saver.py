@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from torch import Tensor
 from halfstep.engine.checkpoint.folder import CheckpointFolder
 from halfstep.engine.checkpoint.format import FORMAT, Checkpoint
 from halfstep.engine.progress import Progress
-from halfstep.errors import RunError, first_line
+from halfstep.errors import RunError, first_line, remedy_for
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class CheckpointSaver:
         self._collect_state = collect_state
         self._copies: dict[tuple[str, ...], Tensor] = {}
         self._writer = ThreadPoolExecutor(max_workers=1)
-        self._writing: Future[str | None] | None = None
+        self._writing: Future[BaseException | None] | None = None
         self._last_position, self._last_time = self._position(), time.monotonic()
         if policy.enabled:
             folder.remove_partial_files()
@@ -55,25 +56,58 @@ class CheckpointSaver:
             policy.every_seconds and time.monotonic() - self._last_time >= policy.every_seconds
         )
         if is_due or self._is_best():
+            self.fail_if_deleted()
             self._start_saving(numbered=bool(is_due))
 
     def save_or_fail(self) -> None:
         if failure := self.save_if_possible():
             raise RunError(
-                f"The final save failed ({failure}), so the work since the last checkpoint is "
-                f"lost. Free space in {self._folder.path}, then resume."
+                f"The final save failed ({first_line(failure)}), so the work since the last "
+                f"checkpoint is lost. {remedy_for(failure, self._folder.path)}"
             )
 
-    def save_if_possible(self) -> str | None:
-        """Save now and wait for the write. Returns the cause if it failed, and otherwise None."""
+    def save_if_possible(self, *, numbered: bool = True) -> BaseException | None:
+        """Save now and wait for the write. Returns the error if it failed, and otherwise None."""
         if not self._policy.enabled or self._progress.step == 0:
             return None
-        self._start_saving(numbered=True)
-        return self.wait()
+        self.wait()
+        was_best = self._is_best()
+        self._start_saving(numbered=numbered)
+        if (failure := self.wait()) and was_best and not self._is_best():
+            return self.save_if_possible(numbered=numbered)  # Perhaps only best.pt is at fault.
+        return failure
 
-    def wait(self) -> str | None:
+    def wait(self) -> BaseException | None:
+        """Wait for the write in progress, after which the best step is the one in best.pt."""
         writing, self._writing = self._writing, None
-        return writing.result() if writing else None
+        if writing is None:
+            return None
+        failure, progress = writing.result(), self._progress
+        if (
+            self._policy.keep_best
+            and progress.best_step
+            and (failure or not self._folder.best.exists())
+        ):
+            step, metrics = self._folder.read_best()
+            if step != progress.best_step:
+                held = f"holds step {step:,}" if step else "is missing"
+                log.warning(
+                    f"best.pt {held}, so step {progress.best_step:,} is no longer the best."
+                )
+                progress.best_step, progress.best_metrics = step, metrics
+        return failure
+
+    def fail_if_deleted(self) -> None:
+        """Stop a run whose folder is gone, with its logs and its lock. A failing run is saved."""
+        run = self._folder.path.parent
+        if self._policy.enabled and not run.exists():
+            with suppress(OSError):
+                run.mkdir(parents=True)
+            self._progress.forget_best()
+            raise RunError(
+                f"{run} was deleted or moved while training, with its logs and checkpoints. The "
+                f"run stops at step {self._progress.step:,}, and is saved there anew if it can be."
+            )
 
     def _position(self) -> tuple[int, int | None]:
         """Identify the state to save, which changes with each update and each evaluation."""
@@ -108,16 +142,18 @@ class CheckpointSaver:
             self._copies[path] = torch.empty_like(value, device="cpu", pin_memory=value.is_cuda)
         return self._copies[path].copy_(value, non_blocking=True)
 
-    def _write(self, checkpoint: Checkpoint, targets: list[Path]) -> str | None:
+    def _write(self, checkpoint: Checkpoint, targets: list[Path]) -> BaseException | None:
         step = checkpoint["step"]
         try:
             self._folder.write(checkpoint, targets)
             self._folder.prune(step, self._policy.keep)
         except (OSError, RuntimeError) as error:
             # When a write fails, torch.save raises a RuntimeError that hides the real OSError.
-            hidden = error.__context__
-            cause = first_line(hidden if isinstance(hidden, OSError) else error)
-            log.warning(f"Step {step:,} could not be saved ({cause}). Older checkpoints are kept.")
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            log.warning(
+                f"Step {step:,} could not be saved ({first_line(cause)}). Older checkpoints are "
+                "kept."
+            )
             return cause
         log.debug(f"Saved step {step:,} as {', '.join(target.name for target in targets)}.")
         return None

@@ -5,15 +5,15 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 from PIL import Image
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
-from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from halfstep.errors import first_line
 
@@ -22,51 +22,63 @@ log = logging.getLogger(__name__)
 _METRICS_FILE = "metrics.jsonl"
 
 
-class MetricsLog:
-    """Flushes every write, so that the logs never lag behind a checkpoint.
+class _EventFile:
+    """A TensorBoard event file. SummaryWriter's thread would print a traceback on a full disk."""
 
-    Flushing also leaves TensorBoard's writer thread idle, and so safe, when loader workers fork.
-    """
+    def __init__(self, folder: Path, suffix: str = "") -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._path = folder.absolute() / f"events.out.tfevents.{time.time_ns()}{suffix}"
+        self.add(file_version="brain.Event:2")
+
+    def add(self, **fields: Any) -> None:
+        with self._path.open("ab") as file:
+            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+
+class MetricsLog:
+    """Flushes every write, so that the logs never lag behind a checkpoint."""
 
     def __init__(self, folder: Path, step: int) -> None:
         """Continue from `step`, and discard whatever a crashed run logged after it."""
-        # Imported here so that `compare` and a sweep's parent process do not load torch.
-        from torch.utils.tensorboard import SummaryWriter
-
         (folder / _METRICS_FILE).touch()
         self._file = (folder / _METRICS_FILE).open("r+b", buffering=0)
         self._row, self._row_start, end = _last_row(self._file.read(), step or -1)
         self._file.truncate(self._file.seek(end))
         self._failed: set[str] = set()
         with self._warn_on_failure("TensorBoard"):
-            # TensorBoard hides earlier events from purge_step on. A restart from 0 hides them all.
-            purge_step = step + 1 if step else 0
-            self._writer = SummaryWriter(folder.absolute() / "tensorboard", purge_step=purge_step)
+            self._events = _EventFile(folder / "tensorboard")
+            # TensorBoard hides earlier events from this step on. A restart from 0 hides them all.
+            start = SessionLog(status=SessionLog.START)
+            self._events.add(step=step + 1 if step else 0, session_log=start)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._file.close()
-        with self._warn_on_failure("TensorBoard"):
-            self._writer.close()
 
     def write(self, step: int, values: dict[str, float]) -> None:
         """Log `values`. If `step` is the step last written, they are added to its row."""
         if self._row.get("step") != step:
             self._row, self._row_start = {"step": step}, self._file.tell()
         with self._warn_on_failure("TensorBoard"):
-            for name, value in values.items():
-                if name not in self._row:
-                    self._writer.add_scalar(name, value, step)
-            self._writer.flush()
+            new = [
+                Summary.Value(tag=k, simple_value=x)
+                for k, x in values.items()
+                if k not in self._row
+            ]
+            self._events.add(step=step, summary=Summary(value=new))
         self._row |= {name: x if math.isfinite(x) else None for name, x in values.items()}
         with self._warn_on_failure(_METRICS_FILE):
             self._replace_last_row(f"{json.dumps(self._row)}\n".encode())
 
     def write_image(self, step: int, tag: str, file: Path) -> None:
         with Image.open(file) as image, self._warn_on_failure("TensorBoard"):
-            self._writer.add_image(tag, np.array(image.convert("RGB")), step, dataformats="HWC")
+            encoded = Summary.Image(
+                width=image.width, height=image.height, encoded_image_string=file.read_bytes()
+            )
+            value = Summary.Value(tag=tag, image=encoded)
+            self._events.add(step=step, summary=Summary(value=[value]))
 
     def _replace_last_row(self, line: bytes) -> None:
         """Write the whole line or none of it, so that a full disk leaves no broken row."""
@@ -113,8 +125,7 @@ def write_hyperparameters(
     summary = hparams_pb(texts, trial_id="")  # Without an id, the row is named after its folder.
     for name, score in scores.items():
         summary.value.add(tag=name, simple_value=score)
-    with closing(EventFileWriter(str(folder), filename_suffix=".hparams")) as writer:
-        writer.add_event(Event(wall_time=time.time(), summary=summary))
+    _EventFile(folder, ".hparams").add(summary=summary)
 
 
 def _last_row(content: bytes, step: int) -> tuple[dict[str, Any], int, int]:

@@ -12,6 +12,7 @@ from rich.cells import cell_len
 
 from halfstep.engine.contract import Batch, Evaluation
 from halfstep.engine.device import peak_memory_gib
+from halfstep.engine.evaluation import is_scored
 from halfstep.engine.logging.metrics_log import MetricsLog
 from halfstep.engine.logging.timings import WAITING
 from halfstep.engine.progress import Plan, Progress
@@ -97,6 +98,11 @@ class Reporter:
     def evaluated(self, evaluation: Evaluation) -> None:
         """Report an evaluation. Call it before `Progress` records it, to compare with the last."""
         step = self._progress.step
+        if not is_scored(evaluation):
+            log.warning(
+                f"{self._position()}  The model's outputs are not finite, so it has no score."
+            )
+            return
         row = {f"val/{metric}": value for metric, value in evaluation.metrics.items()}
         for name, scores in evaluation.per_class.items():
             row |= {f"val_{metric}/{name}": value for metric, value in scores.items()}

@@ -10,11 +10,12 @@ from halfstep.data.loader import load_batches
 from halfstep.engine.checkpoint.run_files import make_report_folder
 from halfstep.engine.device import own_device_name
 from halfstep.engine.distributed.processes import is_launched, process_group
-from halfstep.engine.evaluation import collect_outputs, in_lockstep, score_outputs
+from halfstep.engine.evaluation import collect_outputs, in_lockstep, is_scored, score_outputs
 from halfstep.engine.logging.reporter import describe_evaluation
 from halfstep.errors import InputError
 from halfstep.files import write_json
 from halfstep.inference.loading import load_model
+from halfstep.inference.prediction import non_finite_model
 from halfstep.tasks.base import Dataset, EvaluationData, LoadedModel
 from halfstep.training.launch import launch
 
@@ -40,6 +41,10 @@ def evaluate(config: EvalConfig, request: ModelRequest) -> int:
             numbered = in_lockstep(stream, len(batches), processes)
             own = collect_outputs(loaded.model, evaluator, numbered, precision, loaded.config.seed)
         evaluation, _ = score_outputs(own, evaluator, processes, precision.device)
+        if not is_scored(evaluation):
+            error = non_finite_model(loaded)
+            error.is_shown = processes.is_main
+            raise error
     log.info(describe_evaluation(evaluation))
     if processes.is_main:
         scores = {"metrics": evaluation.metrics, "per_class": evaluation.per_class}

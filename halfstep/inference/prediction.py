@@ -11,6 +11,7 @@ from PIL import Image
 from halfstep.data.dataset import ImageArray, ImageFiles, ImageSource
 from halfstep.data.image_files import probe, upright_rgb
 from halfstep.engine.contract import Batch
+from halfstep.engine.finite import NonFiniteOutputError, finite_outputs
 from halfstep.errors import InputError
 from halfstep.tasks.base import LoadedModel, Prediction
 
@@ -43,6 +44,14 @@ def prepare_image(loaded: LoadedModel[Any], image: Path | Image.Image) -> Batch:
     return loaded.task.preprocess(loaded, source, sizes)
 
 
+def non_finite_model(loaded: LoadedModel[Any]) -> InputError:
+    in_fp32 = "Try precision=fp32. Or else its" if loaded.precision.is_half else "Its"
+    return InputError(
+        f"{loaded.weights.origin}: gives outputs that are not finite (NaN or infinity). {in_fp32} "
+        "training has diverged: use an earlier checkpoint."
+    )
+
+
 def _predict(
     loaded: LoadedModel[Any], images: Mapping[str, Path | Image.Image], min_score: float | None
 ) -> Iterator[tuple[str, list[Prediction] | InputError]]:
@@ -55,6 +64,9 @@ def _predict(
     if rows := list(singles.values()):
         device = loaded.precision.device
         batch = {key: torch.cat([row[key] for row in rows]).to(device) for key in rows[0]}
-        with torch.no_grad(), loaded.precision.autocast():
-            found = loaded.task.predict(loaded, batch, min_score)
+        try:
+            with torch.no_grad(), loaded.precision.autocast(), finite_outputs(loaded.model):
+                found = loaded.task.predict(loaded, batch, min_score)
+        except NonFiniteOutputError:
+            raise non_finite_model(loaded) from None
         yield from zip(singles, found, strict=True)

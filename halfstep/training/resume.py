@@ -58,6 +58,13 @@ def restore_progress(start: Start, setup: RunSetup, plan: Plan) -> Progress:
     if start.checkpoint is None:
         return Progress()
     progress = Progress(**start.checkpoint["progress"])
+    saving = setup.config.checkpoint
+    if start.folder and progress.best_step and saving.enabled and saving.keep_best:
+        # The checkpoint may name a best step whose own save failed, or whose file is gone.
+        progress.best_step, progress.best_metrics = start.folder.checkpoints.read_best()
+    is_beatable = all(map(math.isfinite, progress.best_metrics.values()))  # 0.1 could keep a NaN.
+    if not is_beatable or (progress.best_step or 0) > progress.step:
+        progress.forget_best()
     if not _is_same_data(start.checkpoint["data"], setup):
         log.warning("The dataset has changed, so the best score starts afresh.")
         progress.forget_best()

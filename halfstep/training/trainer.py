@@ -22,7 +22,7 @@ from halfstep.engine.loop import Loop, NonFiniteError
 from halfstep.engine.progress import Plan, Progress
 from halfstep.engine.signals import StopRequest
 from halfstep.engine.update import Updater
-from halfstep.errors import InputError, RunError
+from halfstep.errors import InputError, RunError, os_errors_explained
 from halfstep.training.builders import build_save_policy
 from halfstep.training.next_steps import describe_end, explain_non_finite, resume_command
 from halfstep.training.setup import RunSetup
@@ -47,16 +47,15 @@ class Trainer:
         is_main, step, folder = self.updater.processes.is_main, self.progress.step, self.folder.path
         earlier = read_summary(folder).get("resumed_at", [])
         self._resumed_at = [*(each for each in earlier if each < step), step] if step else []
-        self._write_status("running")
         with ExitStack() as held:
             stop = held.enter_context(StopRequest())
-            metrics_log = held.enter_context(MetricsLog(folder, step)) if is_main else None
+            metrics_log = held.enter_context(self._begin()) if is_main else None
             reporter = Reporter(self.plan, self.progress, metrics_log, self.updater)
             loop = self._build_loop(reporter, stop)
             try:
                 with reporter:
                     loop.run()
-            except Exception as error:
+            except BaseException as error:
                 self._record_failure(error)
                 raise
             details: dict[str, Any] = {"images_per_second": reporter.images_per_second}
@@ -72,9 +71,19 @@ class Trainer:
         log.info(describe_end(self.setup, self.folder, self.plan, self.progress))
         return 128 + stop.signal if stop.signal else 0
 
+    @os_errors_explained()
+    def _begin(self) -> MetricsLog:
+        """A run that cannot write its first files could not be saved either, so it ends here."""
+        self.folder.begin(
+            self._summary("running"), as_yaml(self._as_run(self.setup.config.to_yaml_tree()))
+        )
+        return MetricsLog(self.folder.path, self.progress.step)
+
     def _build_loop(self, reporter: Reporter, stop: StopRequest) -> Loop:
         config, data, updater = self.setup.config, self.setup.data, self.updater
-        batches = partial(load_batches, workers=config.workers, device=updater.device)
+        batches = partial(
+            load_batches, workers=config.workers, device=updater.device, is_stopping=stop.is_set
+        )
         training = partial(batches, data.training)
         policy = build_save_policy(config, self.plan)
         if not updater.processes.is_main:
@@ -95,7 +104,7 @@ class Trainer:
             stop=stop,
         )
 
-    def _record_failure(self, error: Exception) -> None:
+    def _record_failure(self, error: BaseException) -> None:
         if isinstance(error, NonFiniteError):
             advice = explain_non_finite(self.setup, self.folder, self.progress.step)
             error.args = (f"{error}\n{advice}",)
@@ -137,9 +146,14 @@ class Trainer:
         }
 
     def _write_status(self, status: str, **details: Any) -> None:
-        if not self.updater.processes.is_main:
-            return
-        summary = {
+        if self.updater.processes.is_main:
+            self.folder.write_summary(self._summary(status) | details)
+            self.folder.write(
+                "config.yaml", as_yaml(self._as_run(self.setup.config.to_yaml_tree()))
+            )
+
+    def _summary(self, status: str) -> dict[str, Any]:
+        return {
             "status": status,
             "step": self.progress.step,
             "total_steps": self.plan.total_steps,
@@ -147,5 +161,3 @@ class Trainer:
             "resumed_at": self._resumed_at,
             "peak_memory_gib": peak_memory_gib(self.updater.device),
         }
-        self.folder.write_summary(summary | details)
-        self.folder.write("config.yaml", as_yaml(self._as_run(self.setup.config.to_yaml_tree())))

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from halfstep.engine.contract import Batch, Evaluation
+from halfstep.engine.finite import require_finite
 from halfstep.models.classifier.accuracy import by_class, mean
 from halfstep.models.moco.model import Moco
 
@@ -36,6 +37,7 @@ class FeatureMonitor:
     def evaluate_batch(self, model: Moco, batch: Batch) -> Embeddings:
         features = model.query.features(batch["images"])
         projections = F.normalize(model.query.head(features).float(), dim=1)
+        require_finite(features, projections)
         origins = batch["labels"], batch["sources"], batch["indices"]
         return Embeddings(F.normalize(features, dim=1), projections, *origins)
 

@@ -1,6 +1,5 @@
 import math
 import resource
-import time
 
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
@@ -20,7 +19,6 @@ def test_what_a_crash_left_past_the_checkpoint_is_dropped(tmp_path):
             log.write(step, {"loss": step})
     for file in (tmp_path / "metrics.jsonl", *(tmp_path / "tensorboard").iterdir()):
         file.write_bytes(file.read_bytes()[:-5])
-    time.sleep(1)  # TensorBoard reads files in the order of their names, which hold whole seconds.
 
     with MetricsLog(tmp_path, 2) as log:
         log.write(2, {"val/ap": 0.5})
@@ -51,8 +49,7 @@ def test_a_write_reaches_both_files_before_it_returns(tmp_path):
             assert tensorboard_steps(tmp_path)["lr"][-1] == rows_of(tmp_path)[-1]["step"] == step
 
 
-def test_a_full_disk_warns_once_per_log_and_leaves_only_whole_rows(tmp_path, messages, monkeypatch):
-    monkeypatch.setattr("threading.excepthook", lambda _: None)  # TensorBoard's thread dies.
+def test_a_full_disk_warns_once_per_log_and_leaves_only_whole_rows(tmp_path, messages):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with MetricsLog(tmp_path, 0) as log:
         resource.setrlimit(resource.RLIMIT_FSIZE, (300, limits[1]))
