@@ -15,6 +15,7 @@ from torchvision.models.detection.rpn import (
 )
 
 from halfstep.models.boxes import decode_offsets, encode_offsets
+from halfstep.models.faster_rcnn.matching import match_boxes
 
 BOX_LOSS_BETA = 1 / 9
 _ASPECTS = (0.5, 1.0, 2.0)
@@ -72,8 +73,7 @@ class ProposalNetwork(RegionProposalNetwork):  # type: ignore[misc]
 
     def loss_sums(self, scores: AnchorScores, gt_boxes: list[Tensor]) -> dict[str, Tensor]:
         """Sum the losses over images, dividing by the anchors requested rather than those found."""
-        targets = [{"boxes": boxes} for boxes in gt_boxes]
-        labels, matched = self.assign_targets_to_anchors([scores.anchors] * len(gt_boxes), targets)
+        labels, matched = zip(*(self._assign(scores.anchors, b) for b in gt_boxes), strict=True)
         is_positive, is_negative = (torch.stack(mask).bool() for mask in self.fg_bg_sampler(labels))
         is_sampled = is_positive | is_negative
         offsets = encode_offsets(torch.stack(matched), scores.anchors, _OFFSET_WEIGHTS)
@@ -85,3 +85,10 @@ class ProposalNetwork(RegionProposalNetwork):  # type: ignore[misc]
         )
         requested = self.fg_bg_sampler.batch_size_per_image
         return {"proposal_objectness": objectness / requested, "proposal_box": box / requested}
+
+    def _assign(self, anchors: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each anchor's label (1 object, 0 background, -1 neither) and its (A, 4) box."""
+        overlap, box, is_best = match_boxes(boxes, anchors)
+        is_object = is_best | (overlap >= self.proposal_matcher.high_threshold)
+        is_unsure = overlap >= self.proposal_matcher.low_threshold
+        return torch.where(is_object, 1, -is_unsure.long()), boxes[box] if len(boxes) else anchors

@@ -10,6 +10,7 @@ from torchvision.ops import MultiScaleRoIAlign
 
 from halfstep.models.boxes import decode_offsets
 from halfstep.models.faster_rcnn.deterministic_pooling import pool_deterministically
+from halfstep.models.faster_rcnn.matching import match_boxes
 from halfstep.models.faster_rcnn.proposals import BOX_LOSS_BETA
 
 _POOLED_SIDE = 7
@@ -76,6 +77,18 @@ class RegionHead(RoIHeads):  # type: ignore[misc]
             pad_sequence(list(rows.split(counts)), batch_first=True) for rows in (boxes, scores)
         )
         return padded_boxes, padded_scores
+
+    def assign_targets_to_proposals(
+        self, proposals: list[Tensor], gt_boxes: list[Tensor], gt_labels: list[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Return each proposal's box index and label, as torchvision would with more memory."""
+        indices, labels = [], []
+        for rois, boxes, box_labels in zip(proposals, gt_boxes, gt_labels, strict=True):
+            overlap, box, _ = match_boxes(boxes, rois)
+            is_object = overlap >= self.proposal_matcher.high_threshold
+            indices.append(box * is_object)
+            labels.append(box_labels[box] * is_object if len(boxes) else torch.zeros_like(box))
+        return indices, labels
 
     def loss_sums(
         self,

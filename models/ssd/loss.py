@@ -1,4 +1,4 @@
-"""SSD's loss. Matching and hard-negative mining use static shapes and never sync the host."""
+"""SSD's loss. Unless a batch is crowded, its shapes are static and it never syncs the host."""
 
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from halfstep.data.batches import NO_OBJECT
 from halfstep.engine.contract import Losses
 from halfstep.models.boxes import centres_and_sizes, encode_offsets, iou
+from halfstep.models.crowded import in_chunks, is_crowded, max_over_chunks
 
 OFFSET_WEIGHTS = (10.0, 5.0)  # for centres and sizes: 1 / SSD's "variances" of 0.1 and 0.2
 _MATCH_IOU = 0.5
@@ -26,20 +27,37 @@ class SsdOutput(NamedTuple):
 
 
 def match(anchors: Tensor, boxes: Tensor, is_object: Tensor) -> Tensor:
-    """Return (N, A) indices: the ground-truth box that each anchor is matched to, or -1.
+    """Return (N, A) indices: the ground-truth box that each anchor is matched to, or -1."""
+    if is_crowded(boxes):
+        by_image = zip(boxes, is_object, strict=True)
+        return torch.stack([_match_image(anchors, *image) for image in by_image])
+    strongest, box_index = torch.where(is_object[..., None], _claims(anchors, boxes), 0).max(dim=1)
+    return torch.where(strongest >= _MATCH_IOU, box_index, _UNMATCHED)
+
+
+def _match_image(anchors: Tensor, boxes: Tensor, is_object: Tensor) -> Tensor:
+    """The same for one image's (M, 4) boxes, without their padding and a chunk at a time."""
+    (slots,) = torch.where(is_object)
+    if not len(slots):
+        return torch.full_like(anchors[:, 0], _UNMATCHED, dtype=torch.int64)
+    chunks = in_chunks(boxes[slots], len(anchors))
+    strongest, row = max_over_chunks(_claims(anchors, chunk) for chunk in chunks)
+    return torch.where(strongest >= _MATCH_IOU, slots[row], _UNMATCHED)
+
+
+def _claims(anchors: Tensor, boxes: Tensor) -> Tensor:
+    """Return the (..., M, A) strength of each box's claim on each anchor. From 0.5, it is a match.
 
     A box gets its best anchor, and every anchor with an IoU of at least 0.5. A small box seldom
     reaches that and would learn little from one anchor, so it also gets its next best few.
     """
-    overlaps = iou(boxes[:, :, None], anchors)  # (N, M, A)
+    overlaps = iou(boxes[..., None, :], anchors)
     # A small box can lie wholly inside several anchors. The nearest one breaks the tie.
-    apart = centres_and_sizes(boxes)[0][:, :, None] - centres_and_sizes(anchors)[0]
+    apart = centres_and_sizes(boxes)[0][..., None, :] - centres_and_sizes(anchors)[0]
     affinity = overlaps - _TIE_BREAK_PER_PIXEL * apart.abs().sum(dim=-1)
-    best = affinity.topk(_ANCHORS_PER_BOX, dim=2).values
+    best = affinity.topk(_ANCHORS_PER_BOX, dim=-1).values
     is_next_best = (affinity >= best[..., -1:]) & (overlaps >= _MIN_NEXT_BEST_IOU)
-    claims = overlaps + _MATCH_IOU * is_next_best + (affinity == best[..., :1])
-    strongest, box_index = torch.where(is_object[..., None], claims, 0).max(dim=1)
-    return torch.where(strongest >= _MATCH_IOU, box_index, _UNMATCHED)
+    return overlaps + _MATCH_IOU * is_next_best + (affinity == best[..., :1])
 
 
 def ssd_loss(output: SsdOutput, boxes: Tensor, labels: Tensor) -> Losses:
