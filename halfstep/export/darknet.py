@@ -57,7 +57,8 @@ def write_darknet(loaded: LoadedModel[Any], out: Path) -> str:
                 each.scored_boxes(each.forward_batch(batch)) for each in (copy.eval(), model)
             )
         check_read_back(out, found, expected, rtol=1e-3, atol=1e-2)
+    colours = "RGB" if architecture.channels == 3 else "grey"
     return (
         f"With {cfg_file.name} and {names_file.name}. Read back, it gives the same boxes. Feed it "
-        f"RGB in 0..1, {canvas.resize} to {canvas.width}×{canvas.height}."
+        f"{colours} in 0..1, {canvas.resize} to {canvas.width}×{canvas.height}."
     )

@@ -14,6 +14,8 @@ from halfstep.models.yolo.layers import (
 # The anchors of the published weights, fitted to COCO's boxes at 416 pixels.
 _ANCHOR_SIDES = (10, 13, 16, 30, 33, 23, 30, 61, 62, 45, 59, 119, 116, 90, 156, 198, 373, 326)
 _TINY_ANCHOR_SIDES = (10, 14, 23, 27, 37, 58, 81, 82, 135, 169, 344, 319)
+# The published yolov3-tiny.weights were trained with these masks, though later cfgs end in 0, 1, 2.
+PUBLISHED_TINY_MASKS = (3, 4, 5, 1, 2, 3)
 
 
 def _on_coco(layers: list[Layer], sides: tuple[float, ...], size: int) -> Architecture:

@@ -1,7 +1,7 @@
 """Reading and writing darknet's cfg files."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from halfstep.errors import InputError
@@ -20,7 +20,6 @@ _MAX_MAP_VALUES = 2**31
 _SPELLINGS = {"conv": "convolutional", "max": "maxpool", "avg": "avgpool", "network": "net"}
 # Unimplemented keys that would change a layer's output, each with the one value that is accepted.
 _UNSUPPORTED = {
-    "net": {"channels": "3"},
     "convolutional": {
         **dict.fromkeys(("xnor", "binary", "bin_output", "flipped", "antialiasing", "cbn"), "0"),
         **dict.fromkeys(("sway", "rotate", "stretch", "stretch_sway", "coordconv", "deform"), "0"),
@@ -32,7 +31,6 @@ _UNSUPPORTED = {
     "shortcut": {"weights_type": "none", "alpha": "1", "beta": "1"},
     "upsample": {"scale": "1"},
     "scale_channels": {"scale_wh": "0", "activation": "linear"},
-    "yolo": {"new_coords": "0"},
 }
 
 
@@ -89,6 +87,8 @@ def parse_cfg(text: str, origin: str, size: tuple[int, int] | None = None) -> Ar
     """Parse a cfg, and check its shapes at `size` (width, height) or else at its own size."""
     net, *sections = _sections(text, origin)
     own_size = (net.integer("width", "", _MAX_SIDE), net.integer("height", "", _MAX_SIDE))
+    if (channels := net.integer("channels", 3, _MAX_CHANNELS)) not in (1, 3):
+        raise net.error(f"channels={channels} is neither 3 (RGB) nor 1 (grey)", "channels")
     layers = [_layer(section) for section in sections]
     heads = [number for number, layer in enumerate(layers) if isinstance(layer, kinds.Head)]
     if not heads:
@@ -103,6 +103,12 @@ def parse_cfg(text: str, origin: str, size: tuple[int, int] | None = None) -> Ar
             raise sections[number].error(
                 "[yolo] must follow a convolution without batch norm or groups"
             )
+        if head.new_coords:
+            if before.activation != "logistic":
+                raise sections[number].error(
+                    "new_coords=1 needs activation=logistic on the layer before", "new_coords"
+                )
+            before = replace(before, activation="linear")  # The head applies it, in fp32.
         layers[number - 1] = replace(before, filters=None)
         own = _anchors(sections[number])
         if max(head.anchors) >= len(own):
@@ -113,9 +119,15 @@ def parse_cfg(text: str, origin: str, size: tuple[int, int] | None = None) -> Ar
             anchors += own
         layers[number] = replace(head, anchors=tuple(start + at for at in head.anchors))
     classes = sections[heads[0]].integer("classes", 20, _MAX_CHANNELS)
-    architecture = Architecture(layers, anchors, classes, own_size)
+    architecture = Architecture(layers, anchors, classes, own_size, channels)
     _check_shapes(architecture, sections, heads, size or own_size)
     return architecture
+
+
+def letterbox_of(text: str, origin: str) -> bool | None:
+    """Return a cfg's `letter_box`, or None without one: darknet's forks differ in the default."""
+    net = _sections(text, origin)[0]
+    return bool(net.integer("letter_box", 0, 1, low=0)) if "letter_box" in net.entries else None
 
 
 def _sections(text: str, origin: str) -> list[_Section]:
@@ -166,7 +178,9 @@ def _layer(section: _Section) -> Layer:
             every = ",".join(map(str, range(section.integer("num", 1, 1000))))
             scale = section.numbers("scale_x_y", 0.5, 4, "1")[0]
             ignore_iou = section.numbers("ignore_thresh", 0, 1, "0.5")[0]
-            return kinds.Head(section.integers("mask", 0, 1000, every), scale, ignore_iou)
+            new_coords = bool(section.integer("new_coords", 0, 1, low=0))
+            mask = section.integers("mask", 0, 1000, every)
+            return kinds.Head(mask, scale, ignore_iou, new_coords)
         case "shortcut":
             return kinds.Shortcut(sources("from"), section.activation("linear"))
         case "route":
@@ -201,7 +215,7 @@ def _check_shapes(
     architecture: Architecture, sections: list[_Section], heads: list[int], size: tuple[int, int]
 ) -> None:
     try:
-        shapes = trace_shapes(architecture.layers, architecture.classes, size)
+        shapes = trace_shapes(architecture._replace(input_size=size))
     except LayerError as error:
         section = sections[error.number]
         raise section.error(
@@ -225,11 +239,13 @@ def _check_shapes(
 def write_cfg(architecture: Architecture, *, letterbox: bool) -> str:
     """Write a cfg for inference, with only the keys that both darknet and OpenCV read."""
     width, height = architecture.input_size
-    net = {"batch": 1, "subdivisions": 1, "width": width, "height": height, "channels": 3}
-    net["letter_box"] = int(letterbox)
-    sections: list[tuple[str, Mapping[str, object]]] = [("net", net)]
-    shapes = trace_shapes(architecture.layers, architecture.classes, architecture.input_size)
+    net = {"batch": 1, "subdivisions": 1, "width": width, "height": height}
+    net |= {"channels": architecture.channels, "letter_box": int(letterbox)}
+    sections: list[tuple[str, dict[str, object]]] = [("net", dict(net))]
+    shapes = trace_shapes(architecture)
     for number, layer in enumerate(architecture.layers):
+        if isinstance(layer, kinds.Head) and layer.new_coords:
+            sections[-1][1]["activation"] = "logistic"
         sections.append(_keys(layer, shapes[number].channels, architecture))
     blocks = [
         "\n".join([f"[{kind}]", *(f"{k}={v}" for k, v in keys.items())]) for kind, keys in sections
@@ -253,7 +269,7 @@ def _keys(layer: Layer, channels: int, architecture: Architecture) -> tuple[str,
             keys = {"mask": listed(layer.anchors), "anchors": anchors}
             keys |= {"classes": architecture.classes, "num": len(architecture.anchors)}
             keys |= {"scale_x_y": f"{layer.scale_xy:g}", "ignore_thresh": layer.ignore_iou}
-            return "yolo", keys
+            return "yolo", keys | ({"new_coords": 1} if layer.new_coords else {})
         case kinds.Shortcut():
             return "shortcut", {"from": listed(layer.sources), "activation": layer.activation}
         case kinds.Route():

@@ -91,7 +91,7 @@ class Darknet(nn.ModuleList):
     def __init__(self, architecture: Architecture, classes: int) -> None:
         super().__init__()
         layers = architecture.layers
-        self.shapes = trace_shapes(layers, classes, architecture.input_size)
+        self.shapes = trace_shapes(architecture._replace(classes=classes))
         self.backbone_length = backbone_length(layers, self.shapes)
         self.inputs = [inputs_of(number, layer) for number, layer in enumerate(layers)]
         self.heads = {n: layer for n, layer in enumerate(layers) if isinstance(layer, kinds.Head)}
@@ -104,7 +104,7 @@ class Darknet(nn.ModuleList):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """Map (N, 3, H, W) images to each head's (N, anchors × (5 + classes), rows, columns)."""
-        outputs = {-1: images}
+        outputs = {-1: _to_grey(images) if self.shapes[-1].channels == 1 else images}
         for number, module in enumerate(self):
             outputs[number] = module(*[outputs[source] for source in self.inputs[number]])
             for source in self.inputs[number]:
@@ -121,6 +121,12 @@ class Darknet(nn.ModuleList):
         is_safe = isinstance(branch, ConvBlock) and not isinstance(branch.activation, nn.ReLU)
         if is_safe and isinstance(branch.norm, nn.BatchNorm2d):
             nn.init.zeros_(branch.norm.weight)
+
+
+def _to_grey(images: Tensor) -> Tensor:
+    """Weigh the colours as OpenCV does when darknet asks it for a grey image."""
+    red, green, blue = torch.split(images, 1, dim=1)
+    return 0.299 * red + 0.587 * green + 0.114 * blue
 
 
 def _module(layer: Layer, inputs: int, outputs: int) -> nn.Module:

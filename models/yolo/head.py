@@ -23,8 +23,18 @@ class HeadOutput(NamedTuple):
     def decode(self, logits: Tensor, cells: Tensor) -> Tensor:
         """Decode (..., A, 4+) logits at (..., 1, 2) cells (column, row) into (..., A, 4) boxes."""
         offsets = self.layer.scale_xy * (logits[..., :2].sigmoid() - 0.5) + 0.5
-        sizes = self.anchors * logits[..., 2:4].clamp(max=_MAX_SIZE_LOGIT).exp()
-        return from_centres((cells + offsets) * self.cell_size, sizes)
+        if self.layer.new_coords:
+            growth = (2 * logits[..., 2:4].sigmoid()).square()
+        else:
+            growth = logits[..., 2:4].clamp(max=_MAX_SIZE_LOGIT).exp()
+        return from_centres((cells + offsets) * self.cell_size, self.anchors * growth)
+
+    def size_error(self, logits: Tensor, sizes: Tensor) -> Tensor:
+        """Return darknet's (..., A, 2) error of (..., A, 4+) logits against (..., 1, 2) sizes."""
+        growth = sizes / self.anchors
+        if self.layer.new_coords:
+            return logits[..., 2:4].sigmoid() - growth.sqrt() / 2
+        return logits[..., 2:4] - growth.log()
 
     def boxes(self) -> Tensor:
         """Return all (N, cells, A, 4) boxes, with the cells in row-major order."""

@@ -28,6 +28,7 @@ class Head:
     anchors: tuple[int, ...]
     scale_xy: float = 1.0
     ignore_iou: float = 0.7
+    new_coords: bool = False  # A box's size is its anchor's times (2 sigmoid(t))², not exp(t).
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ class Architecture(NamedTuple):
     anchors: Anchors
     classes: int
     input_size: tuple[int, int]  # width, height
+    channels: int = 3  # of the input: 3 for RGB, 1 for grey
 
 
 def inputs_of(number: int, layer: Layer) -> list[int]:

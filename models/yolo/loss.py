@@ -1,9 +1,10 @@
 """The YOLO losses. Padding is masked out, so shapes are static and nothing syncs the host.
 
-Both take (N, M, 4) boxes and (N, M) labels.
+Both take (N, M, 4) boxes and (N, M) labels. A crowded batch is the exception to the above: it goes
+image by image, without the padding.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch.nn import functional as F
 from halfstep.data.batches import NO_OBJECT
 from halfstep.engine.contract import Losses
 from halfstep.models.boxes import centres_and_sizes, complete_iou, iou, size_iou
+from halfstep.models.crowded import in_chunks, is_crowded, max_over_chunks
 from halfstep.models.yolo.anchors import MAX_SIDE_RATIO, side_ratios
 from halfstep.models.yolo.head import CLASSES, OBJECTNESS, HeadOutput
 
@@ -48,11 +50,26 @@ def _over_heads(
     matches = matches & (labels != NO_OBJECT)[..., None]
     per_head = matches.split([len(head.anchors) for head in heads], dim=-1)
     parts = [
-        torch.stack(head_loss(head, boxes, labels, matched))
+        torch.stack(head_loss(*piece))
         for head, matched in zip(heads, per_head, strict=True)
+        for piece in _pieces(head, boxes, labels, matched)
     ]
     *sums, positives = torch.stack(parts).sum(dim=0)
     return Losses(dict(zip(("box", "objectness", "class"), sums, strict=True)), positives.detach())
+
+
+def _pieces(
+    head: HeadOutput, boxes: Tensor, labels: Tensor, matched: Tensor
+) -> Iterator[tuple[HeadOutput, Tensor, Tensor, Tensor]]:
+    """Yield an ordinary batch whole, and a crowded one as batches of one image."""
+    if not is_crowded(boxes):
+        yield head, boxes, labels, matched
+        return
+    for image, logits in enumerate(head.logits.split(1)):
+        is_kept = labels[image] != NO_OBJECT
+        is_kept[0] = True  # An image with no objects still needs one slot.
+        kept = None, image, is_kept
+        yield head._replace(logits=logits), boxes[kept], labels[kept], matched[kept]
 
 
 def _ciou_head(head: HeadOutput, boxes: Tensor, labels: Tensor, matched: Tensor) -> list[Tensor]:
@@ -91,13 +108,12 @@ def _darknet_head(head: HeadOutput, boxes: Tensor, labels: Tensor, matched: Tens
     winner = torch.zeros_like(objectness).scatter_reduce(1, indices, rank, "amax")
     is_positive = (matched & (rank == winner.gather(1, indices))).float()
     # A prediction that overlaps any box well is not a negative. Padding is zeroed to have no area.
-    real_boxes = (boxes * (labels != NO_OBJECT)[..., None])[:, None, None]
-    overlaps = iou(head.boxes().detach()[..., None, :], real_boxes).amax(dim=-1)
+    overlaps = _best_overlaps(head.boxes().detach(), boxes * (labels != NO_OBJECT)[..., None])
     is_counted = (winner > 0) | (overlaps <= head.layer.ignore_iou)
 
     offsets = ((centres - cells - 0.5) / head.layer.scale_xy + 0.5).clamp(0, 1)[:, :, None]
-    growth = (sizes[:, :, None].clamp(min=1e-3) / head.anchors).log()
-    errors = _cross_entropy(logits[..., :2], offsets) + (logits[..., 2:4] - growth).square() / 2
+    misfit = head.size_error(logits, sizes[:, :, None].clamp(min=1e-3))
+    errors = _cross_entropy(logits[..., :2], offsets) + misfit.square() / 2
     in_cells = sizes / head.cell_size
     smallness = 2 - in_cells[..., :1] * in_cells[..., 1:] / objectness.shape[1]
     return [
@@ -106,6 +122,15 @@ def _darknet_head(head: HeadOutput, boxes: Tensor, labels: Tensor, matched: Tens
         (is_positive * _class_loss(logits, labels)).sum(),
         is_positive.sum(),
     ]
+
+
+def _best_overlaps(predicted: Tensor, boxes: Tensor) -> Tensor:
+    """Return the highest IoU of (N, cells, A, 4) predictions with any of (N, M, 4) boxes."""
+    if not is_crowded(boxes):
+        return iou(predicted[..., None, :], boxes[:, None, None]).amax(dim=-1)
+    (image_boxes,) = boxes  # `_pieces` gives a crowded image alone.
+    chunks = in_chunks(image_boxes, predicted[..., 0].numel())
+    return max_over_chunks(iou(predicted, chunk[:, None, None]) for chunk in chunks)[0][None]
 
 
 def _cells_near(head: HeadOutput, centres: Tensor) -> tuple[Tensor, Tensor]:

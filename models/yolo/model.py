@@ -56,7 +56,7 @@ class Yolo(Detector):
             for layer in plain.layers
         ]
         pairs = [(width, height) for width, height in anchors]
-        self.architecture = Architecture(layers, pairs, len(classes), plain.input_size)
+        self.architecture = plain._replace(layers=layers, anchors=pairs, classes=len(classes))
         self.loss = loss
         self.layers = Darknet(self.architecture, len(classes))
         self.register_buffer("anchors", torch.tensor(pairs, dtype=torch.float32), persistent=False)
@@ -69,8 +69,7 @@ class Yolo(Detector):
     @classmethod
     def stride_for(cls, settings: Mapping[str, Any]) -> int:
         architecture = architecture_of(settings["name"], settings.get("cfg_text"))
-        shapes = trace_shapes(architecture.layers, 1, architecture.input_size)
-        return math.ceil(max(shape.stride for shape in shapes.values()))
+        return math.ceil(max(shape.stride for shape in trace_shapes(architecture).values()))
 
     @classmethod
     def fit_settings(cls, settings: Mapping[str, Any], data: DataProfile) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from halfstep.models.yolo.layers import (
+    Architecture,
     AvgPool,
     Conv,
     Head,
@@ -32,9 +33,10 @@ class LayerError(ValueError):
         self.number = number
 
 
-def trace_shapes(layers: Sequence[Layer], classes: int, size: tuple[int, int]) -> dict[int, Shape]:
-    """Return each layer's output shape for an image of `size` (width, height), itself entry -1."""
-    shapes = {-1: Shape(3, *size, 1)}
+def trace_shapes(architecture: Architecture) -> dict[int, Shape]:
+    """Return each layer's output shape. The input image is entry -1."""
+    layers, classes = architecture.layers, architecture.classes
+    shapes = {-1: Shape(architecture.channels, *architecture.input_size, 1)}
     for number, layer in enumerate(layers):
         sources = inputs_of(number, layer)
         if not all(source in shapes and (source >= 0 or number == 0) for source in sources):

@@ -1,6 +1,7 @@
 """Darknet's weights files: a header, then every convolution's floats in the cfg's order."""
 
 import math
+import re
 import struct
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
@@ -15,8 +16,13 @@ from halfstep.models.yolo.layers import Architecture, Conv
 from halfstep.models.yolo.shapes import trace_shapes
 
 _VERSION = struct.Struct("<3i")
+_SHORT_HEADER, _LONG_HEADER = 16, 20  # bytes
 _MAX_CLASSES = 20_000
 _NORM_ORDER = ("bias", "weight", "running_mean", "running_var")
+_PORTED_NAME = re.compile(
+    r"(?:.*\.)?module_list\.(?P<layer>\d+)\.(?:(?P<conv>conv_\d+|Conv2d)|batch_norm_\d+|BatchNorm2d)"
+    r"\.(?P<tensor>\w+)"
+)
 
 Layout = list[dict[str, tuple[int, ...]]]  # each convolution's tensor shapes, in file order
 
@@ -36,8 +42,7 @@ def read_weights_file(
 ) -> tuple[dict[str, Tensor], int | None]:
     """Return the tensors and the heads' number of classes, which is None for a partial file."""
     content = bytearray(path.read_bytes())
-    major, minor, _ = _VERSION.unpack_from(content)
-    header = _VERSION.size + (8 if major * 10 + minor >= 2 else 4)  # plus the count of images seen
+    header = _header_size(content, architecture)
     floats, spare_bytes = divmod(len(content) - header, 4)
     classes = _classes_of(architecture, floats)
     layout = _layout(architecture, classes or architecture.classes)
@@ -61,8 +66,37 @@ def weights_file_chunks(
             yield tensors[name].cpu().numpy().astype("<f4").tobytes()
 
 
+def classes_in(tensors: Mapping[str, Tensor], architecture: Architecture) -> int | None:
+    """Return the number of classes that a whole network's tensors have, or None for any others."""
+    names = [name for layer in _layout(architecture, 1) for name in layer]
+    if not all(name in tensors for name in names):
+        return None
+    return _classes_of(architecture, sum(tensors[name].numel() for name in names))
+
+
+def darknet_name(name: str) -> str:
+    """Translate a tensor's name in PyTorch-YOLOv3, or in early Ultralytics, into ours."""
+    if not (found := _PORTED_NAME.fullmatch(name)):
+        return name
+    return f"layers.{found['layer']}.{'conv' if found['conv'] else 'norm'}.{found['tensor']}"
+
+
+def _header_size(content: bytearray, architecture: Architecture) -> int:
+    """From version 0.2, the count of images seen takes 8 bytes instead of 4.
+
+    PyTorch-YOLOv3 writes the long header under version 0.0, so there the file's length decides.
+    """
+    major, minor, _ = _VERSION.unpack_from(content)
+    if major * 10 + minor >= 2:
+        return _LONG_HEADER
+    floats = (len(content) - _LONG_HEADER) // 4
+    ends = accumulate(map(_floats, _layout(architecture, architecture.classes)))
+    fits = floats in ends or _classes_of(architecture, floats)
+    return _LONG_HEADER if fits and not any(content[_SHORT_HEADER:_LONG_HEADER]) else _SHORT_HEADER
+
+
 def _layout(architecture: Architecture, classes: int) -> Layout:
-    shapes = trace_shapes(architecture.layers, classes, architecture.input_size)
+    shapes = trace_shapes(architecture._replace(classes=classes))
     layout = []
     for number, layer in enumerate(architecture.layers):
         if isinstance(layer, Conv):

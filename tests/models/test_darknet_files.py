@@ -83,7 +83,7 @@ def test_every_layer_builds_and_survives_being_written():
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("hue=.1", "channels=1", "channels=1 changes the output"),
+        ("hue=.1", "channels=4", "channels=4 is neither"),
         ("groups=4", "dilation=2", "dilation=2 changes the output"),
         ("groups=4", "groups=3", "into 3 groups"),
         ("activation=mish", "activation=selu", "activation=selu"),
