@@ -2,7 +2,7 @@
 name: detection
 root: null
 format: auto
-resize: letterbox
+resize: null # letterbox, unless a darknet cfg has letter_box=0
 val_fraction: 0.2 # held out if the dataset has no validation split
 skip_bad: false
 accept_changes: false

@@ -29,6 +29,12 @@ class DamagedFileError(InputError):
     """The file is corrupt. The caller may fall back to another checkpoint."""
 
 
+class ForeignObjectError(InputError):
+    """The file holds a Python object, of the type `name`."""
+
+    name = ""
+
+
 def read_torch_file(path: Path, *, verify: bool = True) -> Any:
     """Load tensors and plain values only. With `verify`, check the archive's checksums first."""
     try:
@@ -41,10 +47,12 @@ def read_torch_file(path: Path, *, verify: bool = True) -> Any:
     except Exception as error:  # A corrupt file can raise almost any type of exception.
         named = re.search(r"GLOBAL (\S+)", str(error))
         if isinstance(error, pickle.UnpicklingError) and named:
-            raise InputError(
+            refusal = ForeignObjectError(
                 f"{path}: holds a Python object ({named[1]}), and opening that could run code. "
                 "If you trust the file, save only its state_dict(), and use that."
-            ) from None
+            )
+            refusal.name = named[1]
+            raise refusal from None
         raise DamagedFileError(f"{path} is damaged, or is not a PyTorch file.") from None
 
 

@@ -1,19 +1,26 @@
 """Loading initial weights whose names or class heads may differ from the model's."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 import torch
 from torch import Tensor
 
 from halfstep.class_names import match_names
+from halfstep.engine.checkpoint.tensor_names import (
+    is_in_block,
+    numbered_parent,
+    pair_names,
+    without_counters,
+)
 from halfstep.engine.checkpoint.weight_sources import Weights
 from halfstep.engine.contract import Model
 from halfstep.engine.selection import select
 from halfstep.errors import InputError
 
-_WRAPPERS = frozenset({"module", "_orig_mod"})  # from DataParallel, DDP and torch.compile
+_WHATEVER_FITS = "*"  # As `weights_part`, it accepts a backbone that is filled only in part.
+_USUAL_ADVICE = "Choose the model, or the model.backbone, that it was made for."
 _MAX_NAMED = 6
 
 
@@ -33,56 +40,119 @@ class Transfer:
             kept = f"the rows of {_list(self.kept_classes)}" if self.kept_classes else "no class"
             lines.append(f"rebuilt for other classes, keeping {kept}: {_modules(self.rebuilt)}")
         if self.fresh:
-            lines.append(f"left fresh, {len(self.fresh)} tensors: {_modules(self.fresh)}")
-        if self.skipped:
-            lines.append(
-                f"skipped in the file, {len(self.skipped)} tensors: {_modules(self.skipped)}"
-            )
+            lines.append(f"left fresh, {_counted(self.fresh)}")
         return lines
+
+    def warnings(self) -> list[str]:
+        return [f"weights: skipped in the file, {_counted(self.skipped)}."] if self.skipped else []
 
 
 @torch.no_grad()
 def load_initial_weights(
-    model: Model, weights: Weights, classes: Sequence[str], part: str | None = None
+    model: Model,
+    weights: Weights,
+    classes: Sequence[str],
+    part: str | None = None,
+    advice: str | None = None,
 ) -> Transfer:
-    """Copy every tensor that fits into the model, or into its `part` if one is given."""
-    own = _loadable(model.state_dict())
-    offered = {model.current_name(name): each for name, each in _loadable(weights.tensors).items()}
-    wanted = select(model, part, "weights_part") & own.keys() if part else own.keys()
-    sources = _match_names({name: each for name, each in own.items() if name in wanted}, offered)
+    """Copy every tensor that fits into the model, or into its `part` if one is given.
+
+    Weights that were made for another network are refused with `advice`, before any is copied.
+    """
+    own, offered = without_counters(model.state_dict()), without_counters(weights.tensors)
+    wanted = select(model, part, "weights_part") & own.keys() if part else set(own)
+    aliases = {name: weights.aliases.get(name) or model.current_name(name) for name in offered}
+    sources = pair_names({name: own[name] for name in own if name in wanted}, offered, aliases)
     their_classes = _source_classes(weights, classes)
     own_rows, their_rows = model.class_rows(classes), model.class_rows(their_classes)
 
     transfer = Transfer(kept_classes=[name for name in classes if name in their_classes])
     for name, tensor in own.items():
         source = offered[sources[name]] if name in sources else None
-        if source is None:
+        if source is None or not _is_same_kind(source, tensor):
             transfer.fresh.append(name)
         elif own_rows.get(name) == their_rows.get(name) and source.shape == tensor.shape:
-            tensor.copy_(source)
             transfer.loaded.append(name)
         elif name in own_rows and source.shape == (len(their_rows[name]), *tensor.shape[1:]):
-            _copy_rows(tensor, own_rows[name], source, their_rows[name])
             transfer.rebuilt.append(name)
         else:
             transfer.fresh.append(name)
     used = {sources[name] for name in (*transfer.loaded, *transfer.rebuilt)}
     transfer.skipped = [name for name in offered if name not in used]
 
+    advice = advice or _USUAL_ADVICE
     # Unrelated networks share a few names and shapes by chance, so at least half must match.
     if not used or 2 * len(used) < min(len(offered), len(wanted)):
         raise InputError(
             f"weights: {weights.origin} does not fit this model: {len(used)} of its {len(offered)} "
             f"tensors match by name and shape. It has {_modules(offered)}; the model has "
-            f"{_modules(own)}. Choose the model, or the backbone, that it was made for."
+            f"{_modules(own)}. {advice}"
+        )
+    is_checked = part != _WHATEVER_FITS and not weights.is_first_layers
+    if is_checked and (misfit := _backbone_misfit(model, transfer, wanted, sources, aliases)):
+        raise InputError(
+            f"weights: {weights.origin} {misfit}. {advice} To load whatever fits all the same, add "
+            f"weights_part='{_WHATEVER_FITS}'"
         )
     if broken := [name for name in used if not offered[name].float().isfinite().all()]:
         raise InputError(
             f"weights: {weights.origin} has NaN or infinite values in {_modules(sorted(broken))}. "
             "Use an earlier checkpoint."
         )
+
+    for name in transfer.loaded:
+        own[name].copy_(offered[sources[name]])
+    for name in transfer.rebuilt:
+        _copy_rows(own[name], own_rows[name], offered[sources[name]], their_rows[name])
     model.after_initial_weights(transfer.fresh)
     return transfer
+
+
+def _backbone_misfit(
+    model: Model,
+    transfer: Transfer,
+    wanted: set[str],
+    sources: dict[str, str],
+    aliases: dict[str, str],
+) -> str | None:
+    """Say how the file's backbone differs from the model's, if it fills some of it and does.
+
+    Related networks share many names and shapes, but a part of one is useless in the other.
+    """
+    if not any(name.partition(".")[0] == "backbone" for name in model.parts()):
+        return None
+    backbone = select(model, "backbone", "weights")
+    backbone -= _final_layers([name for name in model.state_dict() if name in backbone], transfer)
+    filled = [name for name in transfer.loaded if name in backbone]
+    unfilled = [name for name in transfer.fresh if name in backbone]
+    if filled and (missing := [name for name in unfilled if name in wanted]):
+        return (
+            f"fills only {len(filled)} of the backbone's {len(filled) + len(missing)} tensors, and "
+            f"would leave {_modules(missing)} random"
+        )
+    # A deeper network fills a shallower one, and has blocks left over in the same stages.
+    others = {numbered_parent(name) for name in model.state_dict() if name not in backbone}
+    stages = {
+        numbered_parent(aliases[sources[name]])
+        for name in filled
+        if numbered_parent(name) not in others
+    }
+    extra = [name for name in transfer.skipped if numbered_parent(aliases[name]) in stages - {None}]
+    if extra and not unfilled:
+        return f"holds a larger backbone than the model's, with {_modules(extra)} left over"
+    return None
+
+
+def _final_layers(backbone: list[str], transfer: Transfer) -> set[str]:
+    """The backbone's unfilled tensors after its last block, such as a classifier left in it."""
+    loaded = set(transfer.loaded)
+    return set(takewhile(lambda name: name not in loaded and not is_in_block(name), backbone[::-1]))
+
+
+def _is_same_kind(source: Tensor, target: Tensor) -> bool:
+    """Quantised integers, and sparse or meta tensors, cannot stand in for dense floats."""
+    is_dense = source.layout == torch.strided and not source.is_meta
+    return is_dense and source.is_floating_point() == target.is_floating_point()
 
 
 def _source_classes(weights: Weights, classes: Sequence[str]) -> Sequence[str]:
@@ -98,38 +168,6 @@ def _source_classes(weights: Weights, classes: Sequence[str]) -> Sequence[str]:
     ]
 
 
-def _loadable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Drop batch norm's step counters, which older files lack and nothing here reads."""
-    return {
-        name: each for name, each in tensors.items() if not name.endswith("num_batches_tracked")
-    }
-
-
-def _match_names(own: Mapping[str, Tensor], offered: Mapping[str, Tensor]) -> dict[str, str]:
-    """Map the model's names to the file's, swapping the prefix that makes the most tensors fit."""
-    by_ending = defaultdict(list)
-    for name in offered:
-        for prefix, ending in _prefixes_and_endings(name):
-            by_ending[ending].append((prefix, name))
-    pairings: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
-    fits: Counter[tuple[str, str]] = Counter()
-    for name in own:
-        for own_prefix, ending in _prefixes_and_endings(name):
-            for their_prefix, their_name in by_ending[ending]:
-                pairings[own_prefix, their_prefix][name] = their_name
-                fits[own_prefix, their_prefix] += own[name].shape == offered[their_name].shape
-    return pairings[fits.most_common(1)[0][0]] if fits else {}
-
-
-def _prefixes_and_endings(name: str) -> Iterator[tuple[str, str]]:
-    """Yield each (prefix, ending) split of a name. A prefix never includes a layer number."""
-    pieces = [piece for piece in name.split(".") if piece not in _WRAPPERS]
-    for cut in range(max(1, len(pieces) - 1)):
-        yield ".".join(pieces[:cut]), ".".join(pieces[cut:])
-        if pieces and pieces[cut].isdigit():
-            return
-
-
 def _copy_rows(
     target: Tensor, target_rows: list[Hashable], source: Tensor, source_rows: list[Hashable]
 ) -> None:
@@ -137,6 +175,10 @@ def _copy_rows(
     for position, row in enumerate(target_rows):
         if row in positions:
             target[position] = source[positions[row]]
+
+
+def _counted(names: Collection[str]) -> str:
+    return f"{len(names)} tensors: {_modules(names)}"
 
 
 def _modules(names: Collection[str]) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -10,13 +10,17 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from halfstep.engine.checkpoint.foreign_files import (
+    count_unread,
+    find_state_dict,
+    read_past_objects,
+)
 from halfstep.engine.checkpoint.format import (
     Checkpoint,
     DamagedFileError,
     check_format,
     is_checkpoint,
     read_checkpoint,
-    read_torch_file,
 )
 from halfstep.engine.checkpoint.run_folder import RunFolder
 from halfstep.errors import InputError, first_line
@@ -26,11 +30,6 @@ log = logging.getLogger(__name__)
 METADATA_KEY = "halfstep"  # Under it, a safetensors export holds its run's config and data as JSON.
 _HUB_PREFIX = "hf:"
 _HUB_FILES = ("model.safetensors", "pytorch_model.bin")
-# The keys under which other tools' checkpoints keep their weights, with EMA weights first.
-_STATE_DICT_KEYS = (
-    *("ema", "model_ema", "state_dict_ema", "ema_state_dict"),
-    *("model", "state_dict", "model_state_dict", "model_state", "net", "weights"),
-)
 
 
 class Weights(NamedTuple):
@@ -40,20 +39,31 @@ class Weights(NamedTuple):
     settings: Mapping[str, Any] = MappingProxyType({})  # the `model` keys that it was trained with
     checkpoint: Checkpoint | None = None  # set only if halfstep wrote the file
     is_named: bool = True  # False if `classes` holds only numbers, not real names
+    aliases: Mapping[str, str] = MappingProxyType({})  # other names to try for its tensors
+    is_first_layers: bool = False  # True if it is meant to end part way, as darknet's files may
+    warnings: Sequence[str] = ()  # about whatever else the file holds
 
 
-def read_weights(source: str) -> Weights:
+def find_weights(source: str) -> Path:
+    """Return the file or folder that `source` names, downloading it if need be."""
     if source.startswith(_HUB_PREFIX):
-        return _read_file(_download(source))._replace(origin=source)
+        return _download(source)
     path = Path(source).expanduser()
-    if path.is_dir():
-        return _read_run(RunFolder(path.parent if path.name == "checkpoints" else path))
     if not path.exists():
         raise InputError(
             f"weights={source}: does not exist. Name a run folder, a checkpoint, a safetensors or "
             "state-dict file, or hf:OWNER/NAME."
         )
-    return _read_file(path)
+    return path
+
+
+def read_weights(source: str, path: Path | None = None) -> Weights:
+    """`path` is what `find_weights` gave for `source`, if the caller has it already."""
+    path = path or find_weights(source)
+    if path.is_dir():
+        return _read_run(RunFolder(path.parent if path.name == "checkpoints" else path))
+    weights = _read_file(path)
+    return weights._replace(origin=source) if source.startswith(_HUB_PREFIX) else weights
 
 
 def _read_run(run: RunFolder) -> Weights:
@@ -104,21 +114,18 @@ def _read_file(path: Path) -> Weights:
         raise InputError(f"{path}: cannot be read ({first_line(error)}). Get it again.") from None
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path}: is a Git LFS pointer, not the weights. Run: git lfs pull")
-    content = read_torch_file(path)
+    content, objects = read_past_objects(path)
     if is_checkpoint(content):
         return _from_checkpoint(path, check_format(content, path))
-    if tensors := _find_state_dict(content):
-        return Weights(str(path), tensors)
-    raise InputError(f"{path}: holds no state dict. Save one: torch.save(model.state_dict(), FILE)")
-
-
-def _find_state_dict(content: Any) -> dict[str, Tensor]:
-    if not isinstance(content, dict):
-        return {}
-    for key in _STATE_DICT_KEYS:
-        if tensors := _find_state_dict(content.get(key)):
-            return tensors
-    return {str(name): value for name, value in content.items() if isinstance(value, Tensor)}
+    if not (tensors := find_state_dict(content)):
+        raise InputError(
+            f"{path}: holds no state dict. Save one: torch.save(model.state_dict(), FILE)"
+        )
+    unread = [f"{n:,} tensors under '{key}'" for key, n in count_unread(content, tensors).items()]
+    if objects:
+        unread.append(f"its Python objects ({', '.join(objects)})")
+    warnings = [f"weights: not read from {path}: {'; '.join(unread)}."] if unread else []
+    return Weights(str(path), tensors, warnings=warnings)
 
 
 def _download(source: str) -> Path:

@@ -67,8 +67,8 @@ class DetectionData(DataBase):
     """Which labels to read, where a folder holds several kinds."""
     names: Text | None = None
     """A file of class names, one a line, for YOLO labels. Null: found in the dataset."""
-    resize: Literal["letterbox", "stretch"] = "letterbox"
-    """Keep each image's aspect and pad it, or stretch it to a square."""
+    resize: Literal["letterbox", "stretch"] | None = "letterbox"
+    """letterbox keeps each image's aspect and pads it; stretch does not. Null: a cfg's, or pad."""
     augment: DetectionAugment = DetectionAugment()
 
     @model_validator(mode="after")

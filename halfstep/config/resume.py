@@ -41,7 +41,7 @@ _AUTOMATIC = (
     *("optimizer.lr", "schedule.warmup_steps", "freeze.warmup_steps", "ema.horizon_steps"),
     *("evaluate_every_epochs", "log_every_steps", "workers", "data.cache", "model"),
     *("optimizer.base", "optimizer.weight_decay", "optimizer.perturbations"),
-    *("data.augment.blur", "data.centre_crop", "compile"),
+    *("data.augment.blur", "data.centre_crop", "data.resize", "compile"),
 )
 _NOT_CARRIED = {"stop_after": None, "run_dir": None, "data.accept_changes": False}
 _IGNORED = ("weights", "weights_part")

@@ -1,6 +1,7 @@
 """Loading a trained model from a run, a checkpoint, an export or a darknet file."""
 
 import copy
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -10,34 +11,36 @@ from halfstep.config.schema import TrainConfig
 from halfstep.config.targets import restore_targets
 from halfstep.config.tools import ModelRequest, UsesModel
 from halfstep.config.validation import set_key, validate, with_values
-from halfstep.engine.checkpoint.weight_sources import Weights, read_weights
+from halfstep.engine.checkpoint.format import Checkpoint
+from halfstep.engine.checkpoint.weight_sources import Weights, find_weights, read_weights
+from halfstep.engine.contract import Model
 from halfstep.engine.device import choose_device, set_up_device, to_device
 from halfstep.engine.keep_fp32 import keep_in_fp32
 from halfstep.engine.precision import Precision, choose_precision
-from halfstep.errors import InputError, first_line
+from halfstep.errors import InputError
 from halfstep.models.yolo.weights_file import is_darknet_file
 from halfstep.tasks import task_for
 from halfstep.tasks.base import LoadedModel, Metadata
-from halfstep.tasks.darknet_files import read_darknet_model
+from halfstep.tasks.detection import as_trained
+from halfstep.tasks.initial_weights import model_in, read_weights_for, resolve_backbone, start_from
+
+log = logging.getLogger(__name__)
 
 
 def load_model(options: UsesModel, request: ModelRequest) -> LoadedModel[Any]:
     source = options.weights
-    if is_darknet_file(Path(source).expanduser()):
-        tree = compose_tree({"model": request.name or "darknet"}, request.values)
-        config, metadata, weights = read_darknet_model(source, validate(tree, TrainConfig))
+    path = find_weights(source)
+    weights = None if is_darknet_file(path) else read_weights(source, path)
+    if weights and weights.checkpoint:
+        config, metadata = _saved_config(source, weights.checkpoint, request)
     else:
-        config, metadata, weights = _read_saved_model(source, request)
+        config, metadata, weights = _read_foreign_model(source, path, request)
     config = with_values(config, {"image_size": options.image_size or config.image_size})
     task = task_for(config)
     metadata = task.input_metadata(config, metadata, options.image_size)
 
     model = task.build_model(config, metadata["classes"])
-    try:
-        unfilled = model.load_state_dict(weights.tensors, strict=False).missing_keys
-    except RuntimeError as error:
-        unfilled = [first_line(error)]
-    if any(not name.endswith("num_batches_tracked") for name in unfilled):
+    if not _fill(model, weights, config, metadata["classes"]):
         raise InputError(
             f"weights={source}: does not fit the model that these keys describe. Leave the model "
             "keys out."
@@ -52,15 +55,46 @@ def load_model(options: UsesModel, request: ModelRequest) -> LoadedModel[Any]:
     return LoadedModel(task, model, config, metadata, weights, precision)
 
 
-def _read_saved_model(source: str, request: ModelRequest) -> tuple[TrainConfig, Metadata, Weights]:
+def _fill(model: Model, weights: Weights, config: TrainConfig, classes: list[str]) -> bool:
+    """Load the weights, and return whether they fit: exactly, if halfstep saved them."""
+    if not weights.checkpoint:
+        transfer = start_from(weights, model, config, classes)
+        for warning in (*weights.warnings, *transfer.warnings()):
+            log.warning(warning)
+        return not transfer.fresh
+    try:
+        missing, unexpected = model.load_state_dict(weights.tensors, strict=False)
+    except RuntimeError:
+        return False
+    return all(name.endswith("num_batches_tracked") for name in (*missing, *unexpected))
+
+
+def _read_foreign_model(
+    source: str, path: Path, request: ModelRequest
+) -> tuple[TrainConfig, Metadata, Weights]:
+    """A whole detector in another tool's file, whose config comes from its tensors and the keys."""
+    name = request.name or ("darknet" if "model.cfg" in request.values else model_in(source, path))
+    if name or is_darknet_file(path):
+        tree = compose_tree({"model": name or "darknet"}, request.values)
+        config, weights = read_weights_for(validate(tree, TrainConfig), source, path)
+        if weights.is_first_layers:
+            raise InputError(
+                f"weights={source}: holds only a network's first layers, so it can start a "
+                "training but cannot predict."
+            )
+        if weights.classes and weights.settings.get("name") == config.model.name:
+            return *as_trained(resolve_backbone(config, weights), weights), weights
+    raise InputError(
+        f"weights={source}: holds tensors alone, with no model or class names. Name a halfstep "
+        "run, checkpoint or export, a darknet file, or torchvision's Faster R-CNN."
+    )
+
+
+def _saved_config(
+    source: str, checkpoint: Checkpoint, request: ModelRequest
+) -> tuple[TrainConfig, Metadata]:
     """The config that halfstep saved with the weights, with the typed keys on top."""
-    weights = read_weights(source)
-    if weights.checkpoint is None:
-        raise InputError(
-            f"weights={source}: holds tensors alone, with no model or class names. Name a halfstep "
-            "run, checkpoint or export, or a darknet file."
-        )
-    tree = read_saved_config(weights.checkpoint["config"])
+    tree = read_saved_config(checkpoint["config"])
     if request.name and request.groups["model"].get("name") != tree["model"]["name"]:
         raise InputError(
             f"model={request.name}: {source} holds {tree['model']['name']}. Leave model= out."
@@ -70,4 +104,4 @@ def _read_saved_model(source: str, request: ModelRequest) -> tuple[TrainConfig, 
     restore_targets(tree, request.groups)
     for key, value in request.values.items():
         set_key(tree, key, value)
-    return validate(tree, TrainConfig), dict(weights.checkpoint["data"]), weights
+    return validate(tree, TrainConfig), dict(checkpoint["data"])

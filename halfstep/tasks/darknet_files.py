@@ -1,8 +1,12 @@
 """Reading darknet's cfg, weights and names files into a YOLO's config."""
 
 import logging
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from halfstep.class_names import read_names
 from halfstep.config.models import DarknetSettings, ModelSettings, YoloSettings
@@ -10,11 +14,12 @@ from halfstep.config.schema import TrainConfig
 from halfstep.config.validation import with_defaults, with_values
 from halfstep.engine.checkpoint.weight_sources import Weights
 from halfstep.errors import InputError
-from halfstep.models.yolo.cfg import parse_cfg
-from halfstep.models.yolo.layers import Architecture, Head
+from halfstep.models.yolo.architectures import ARCHITECTURES, PUBLISHED_TINY_MASKS
+from halfstep.models.yolo.cfg import letterbox_of, parse_cfg
+from halfstep.models.yolo.layers import Architecture, Head, Route, Shortcut, inputs_of
 from halfstep.models.yolo.model import Yolo, architecture_of
-from halfstep.models.yolo.weights_file import read_weights_file
-from halfstep.tasks.base import LoadedModel, Metadata
+from halfstep.models.yolo.weights_file import classes_in, darknet_name, read_weights_file
+from halfstep.tasks.base import LoadedModel
 from halfstep.text_files import read_text
 
 log = logging.getLogger(__name__)
@@ -22,10 +27,10 @@ log = logging.getLogger(__name__)
 _MAX_CFG_BYTES = 2**22
 
 
-def with_cfg_text(config: TrainConfig, source: str | None, weights: Weights | None) -> TrainConfig:
+def with_cfg(config: TrainConfig, file: Path | None, weights: Weights | None) -> TrainConfig:
     """Copy a darknet model's cfg into the config, so that a checkpoint never needs the file again.
 
-    Without `model.cfg`, it is the cfg of the run that wrote `weights`, or one beside `source`.
+    Without `model.cfg`, it is the cfg of the run that wrote `weights`, or one beside their `file`.
     """
     if not isinstance(config.model, DarknetSettings):
         return config
@@ -33,28 +38,21 @@ def with_cfg_text(config: TrainConfig, source: str | None, weights: Weights | No
     if weights and not name:
         name, text = weights.settings.get("cfg"), weights.settings.get("cfg_text")
     if text is None:
-        path = Path(name).expanduser() if name else _beside(source, ".cfg")
+        path = Path(name).expanduser() if name else _beside(file, ".cfg")
         if path is None:
             raise InputError("model=darknet needs model.cfg=FILE, the network's darknet cfg.")
         name, text = name or str(path), read_text(path, _MAX_CFG_BYTES)
         parse_cfg(text, str(path))  # Parse it now, while errors can name the file.
-    return with_values(config, {"model.cfg": name, "model.cfg_text": text})
+    config = with_values(config, {"model.cfg": name, "model.cfg_text": text})
+    return _with_resize(config, text, name or "model.cfg")
 
 
-def read_darknet_model(source: str, config: TrainConfig) -> tuple[TrainConfig, Metadata, Weights]:
-    """What a checkpoint would say about the model in a darknet weights file."""
-    config = with_cfg_text(config, source, None)
-    weights = read_darknet_weights(source, config.model)
-    if weights.classes is None:
-        raise InputError(
-            f"weights={source}: holds only a network's first layers, so it can start a training "
-            "but cannot predict."
-        )
-    width, height = network_of(config.model).input_size
-    trained_with = {f"model.{key}": value for key, value in weights.settings.items()}
-    config = with_defaults(config, trained_with | {"image_size": max(width, height)})
-    canvas = {"width": width, "height": height, "resize": "letterbox"}
-    return config, {"classes": weights.classes, "canvas": canvas}, weights
+def is_darknet_network(settings: ModelSettings) -> bool:
+    return isinstance(settings, YoloSettings | DarknetSettings)
+
+
+def network_of(settings: ModelSettings) -> Architecture:
+    return architecture_of(settings.name, getattr(settings, "cfg_text", None))
 
 
 def as_yolo(loaded: LoadedModel[Any]) -> Yolo:
@@ -65,20 +63,49 @@ def as_yolo(loaded: LoadedModel[Any]) -> Yolo:
     return loaded.model
 
 
-def network_of(settings: ModelSettings) -> Architecture:
-    return architecture_of(settings.name, getattr(settings, "cfg_text", None))
+def darknet_tensors(weights: Weights) -> dict[str, Tensor]:
+    """The tensors under our names, if a PyTorch port of darknet saved them. Otherwise none."""
+    renamed = {darknet_name(name): each for name, each in weights.tensors.items()}
+    is_port = renamed.keys() != weights.tensors.keys() and len(renamed) == len(weights.tensors)
+    return renamed if is_port else {}
 
 
-def read_darknet_weights(source: str, settings: ModelSettings) -> Weights:
+def yolo_for(file: Path, tensors: dict[str, Tensor] | None) -> str | None:
+    """Name the model that a darknet file, or the `tensors` read from a port's file, belong to."""
+    if _beside(file, ".cfg"):
+        return "darknet"
+    for name, architecture in ARCHITECTURES.items():
+        if tensors is None:
+            with suppress(InputError):
+                read_weights_file(file, architecture)
+                return name
+        elif classes_in(tensors, architecture):
+            return name
+    return None
+
+
+def read_darknet_weights(
+    config: TrainConfig, source: str, file: Path, ported: Weights | None = None
+) -> tuple[TrainConfig, Weights]:
+    """Read a darknet file, or take a port's tensors, with the cfg and names that go with them."""
+    config = with_cfg(config, file, None)
+    settings = config.model
     if not isinstance(settings, YoloSettings | DarknetSettings):
         raise InputError(
             f"weights={source}: is a darknet file, which needs a YOLO, not model={settings.name}."
         )
     architecture = network_of(settings)
-    tensors, class_count = read_weights_file(Path(source).expanduser(), architecture)
+    if ported:
+        weights = ported._replace(tensors=darknet_tensors(ported))
+        class_count = classes_in(weights.tensors, architecture)
+    else:
+        tensors, class_count = read_weights_file(file, architecture)
+        weights = Weights(source, tensors)
     if class_count is None:
-        return Weights(f"{source} (the first layers)", tensors)
-    names_file = Path(settings.names).expanduser() if settings.names else _beside(source, ".names")
+        first_layers = weights._replace(origin=f"{source} (the first layers)", is_first_layers=True)
+        return config, weights if ported else first_layers
+
+    names_file = Path(settings.names).expanduser() if settings.names else _beside(file, ".names")
     classes = read_names(names_file) if names_file else list(map(str, range(class_count)))
     if len(classes) != class_count:
         raise InputError(
@@ -86,25 +113,82 @@ def read_darknet_weights(source: str, settings: ModelSettings) -> Weights:
             f"{class_count}. model.names names the weights' classes; a dataset's own are found "
             "with the dataset."
         )
-    trained_with = _trained_with(source, settings, architecture)
-    return Weights(source, tensors, classes, trained_with, is_named=bool(names_file))
+    config, heads = _heads_as_trained(config, file, class_count)
+    trained_with = {"name": settings.name, **heads}
+    return config, weights._replace(
+        classes=classes, settings=trained_with, is_named=bool(names_file)
+    )
 
 
-def _trained_with(
-    source: str, settings: ModelSettings, architecture: Architecture
-) -> dict[str, Any]:
+def _heads_as_trained(
+    config: TrainConfig, file: Path, class_count: int
+) -> tuple[TrainConfig, dict[str, Any]]:
     """The heads' anchors and scale: darknet's, unless a cfg beside the file says otherwise."""
-    if isinstance(settings, DarknetSettings):
-        return {"name": settings.name, "anchors": architecture.anchors}
-    if cfg := _beside(source, ".cfg"):
-        architecture = parse_cfg(read_text(cfg, _MAX_CFG_BYTES), str(cfg))
+    ours = network_of(config.model)
+    if isinstance(config.model, DarknetSettings):
+        _warn_of_tiny_mask(ours, class_count, config.model.cfg)
+        return config, {"anchors": ours.anchors}
+    theirs, masks = ours, _masks(ours)
+    if cfg := _beside(file, ".cfg"):
+        text = read_text(cfg, _MAX_CFG_BYTES)
+        config, theirs = _with_resize(config, text, str(cfg)), parse_cfg(text, str(cfg))
+        if _network(theirs) != _network(ours):
+            raise InputError(
+                f"{cfg}: describes another network than model={config.model.name}. To build it as "
+                "written, give model=darknet."
+            )
         log.info(f"The anchors are read from {cfg}.")
-    scale = next(layer.scale_xy for layer in architecture.layers if isinstance(layer, Head))
-    return {"name": settings.name, "anchors": architecture.anchors, "scale_xy": scale}
+        _warn_of_tiny_mask(theirs, class_count, cfg)
+        masks = _masks(theirs)
+    elif class_count != ours.classes:
+        log.warning(
+            f"{file.with_suffix('.cfg')} is missing, so the weights are taken to have darknet's "
+            "stock anchors. If they were trained with others, put their cfg there."
+        )
+    elif config.model.name == "yolov3_tiny":
+        log.info("These are taken for darknet's published weights, which need mask=1,2,3.")
+        masks = list(PUBLISHED_TINY_MASKS)
+    # Our masks stay, and each of our anchors takes the size that their mask puts in its place.
+    sizes = [theirs.anchors[at] for _, at in sorted(zip(_masks(ours), masks, strict=True))]
+    scale = next(layer.scale_xy for layer in theirs.layers if isinstance(layer, Head))
+    return config, {"anchors": sizes, "scale_xy": scale}
 
 
-def _beside(weights: str | None, suffix: str) -> Path | None:
+def _warn_of_tiny_mask(architecture: Architecture, class_count: int, cfg: object) -> None:
+    tiny = ARCHITECTURES["yolov3_tiny"]
+    is_stock = (architecture.anchors, _masks(architecture)) == (tiny.anchors, _masks(tiny))
+    if is_stock and class_count == tiny.classes and _network(architecture) == _network(tiny):
+        log.warning(
+            f"{cfg} has mask=0,1,2 on its second head. If these are darknet's published "
+            "yolov3-tiny.weights, change that to mask=1,2,3, or they lose nearly half their AP."
+        )
+
+
+def _with_resize(config: TrainConfig, cfg_text: str, origin: str) -> TrainConfig:
+    if (letterbox := letterbox_of(cfg_text, origin)) is None:
+        return config
+    return with_defaults(config, {"data.resize": "letterbox" if letterbox else "stretch"})
+
+
+def _masks(architecture: Architecture) -> list[int]:
+    """The heads' masks, one after the other."""
+    return [at for layer in architecture.layers if isinstance(layer, Head) for at in layer.anchors]
+
+
+def _network(architecture: Architecture) -> list[object]:
+    """What a network computes, apart from what `model` keys can set and how a cfg spells it."""
+    described: list[object] = [architecture.channels]
+    for number, layer in enumerate(architecture.layers):
+        if isinstance(layer, Head):
+            described.append((len(layer.anchors), layer.new_coords))
+        elif isinstance(layer, Route | Shortcut):
+            described.append(replace(layer, sources=tuple(inputs_of(number, layer))))
+        else:
+            described.append(layer)
+    return described
+
+
+def _beside(weights: Path | None, suffix: str) -> Path | None:
     """The file with that suffix and the weights file's name, if there is one."""
-    path = Path(weights or "").expanduser()
-    sibling = path.with_suffix(suffix) if path.is_file() else None
+    sibling = weights.with_suffix(suffix) if weights and weights.is_file() else None
     return sibling if sibling and sibling.is_file() else None

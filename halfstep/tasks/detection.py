@@ -1,5 +1,6 @@
 """Object detection: the YOLOs, SSD, Faster R-CNN, and a user's own `halfstep.Detector`."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any, cast
@@ -15,7 +16,7 @@ from halfstep.config.validation import with_defaults
 from halfstep.data.augment import Augmentation, Augmenter
 from halfstep.data.batches import InferenceBatches, TrainingBatches, ValidationBatches
 from halfstep.data.canvas import Canvas
-from halfstep.data.dataset import CROWD, DetectionDataset, ImageSource, Split
+from halfstep.data.dataset import DetectionDataset, ImageSource, Split
 from halfstep.data.fitted_images import FittedImages
 from halfstep.engine.checkpoint.weight_sources import Weights
 from halfstep.engine.contract import Batch
@@ -28,9 +29,12 @@ from halfstep.models.yolo import Yolo
 from halfstep.models.yolo.cfg import parse_cfg
 from halfstep.tasks import base
 from halfstep.tasks.base import LoadedModel, Metadata, Plots, Prediction, RunContext
-from halfstep.tasks.darknet_files import network_of
+from halfstep.tasks.box_warnings import box_sizes, size_warnings
+from halfstep.tasks.darknet_files import is_darknet_network, network_of
 from halfstep.tasks.datasets import describe_storage, match_classes, read_detection_dataset
 from halfstep.tasks.user_model import build_user_model
+
+log = logging.getLogger(__name__)
 
 DETECTORS: dict[str, type[Detector]] = {
     **dict.fromkeys(("yolov3", "yolov3_tiny", "yolov3_spp", "darknet"), Yolo),
@@ -38,6 +42,7 @@ DETECTORS: dict[str, type[Detector]] = {
     "faster_rcnn": FasterRcnn,
 }
 _DEFAULT_MIN_SCORE = 0.25
+_RCNN_SIZE = 1088  # A 4:3 image's short side is then about 800, as torchvision trained it.
 _FEW_IMAGES = 5_000
 
 
@@ -55,7 +60,7 @@ class DetectionTask(base.Task[DetectionDataset, Detector]):
         weights: Weights | None,
         saved: Metadata,
     ) -> tuple[TrainConfig, Metadata]:
-        model, resize = config.model, _data(config).resize
+        model, resize = config.model, _data(config).resize or "letterbox"
         size = config.image_size or model_defaults(config).image_size
         if saved:
             canvas = Canvas(**saved["canvas"])
@@ -70,12 +75,15 @@ class DetectionTask(base.Task[DetectionDataset, Detector]):
         train, val = _fit_images(dataset, canvas)
         fits_in_memory = train.total_bytes + val.total_bytes <= config.data.cache_gib * 2**30
         defaults: dict[str, Any] = {"image_size": size, "data.cache": fits_in_memory}
+        defaults["data.resize"] = canvas.resize
         if model.name in DETECTORS and not saved:
             # Heads that come with the initial weights were trained on those weights' anchors.
             has_heads = weights and weights.settings.get("name") == model.name
             has_heads = has_heads and not config.weights_part
             inherited = weights.settings if weights and has_heads else {}
-            profile = DataProfile(size, _box_sizes(dataset.train, train), inherited)
+            profile = DataProfile(
+                size, torch.from_numpy(box_sizes(dataset.train, train)), inherited
+            )
             fitted = DETECTORS[model.name].fit_settings(model.model_dump(), profile)
             defaults |= {f"model.{key}": value for key, value in fitted.items()}
         return with_defaults(config, defaults), {"canvas": asdict(canvas)}
@@ -95,6 +103,10 @@ class DetectionTask(base.Task[DetectionDataset, Detector]):
         augmentation = Augmentation(**config.data.augment.model_dump())
         augmenter = Augmenter(dataset.train, train, augmentation)
         storage = describe_storage(config.data, train.total_bytes + val.total_bytes)
+        warnings = _pretraining_hint(config, len(dataset.train))
+        if not config.data.is_generated:
+            splits = [(dataset.train, train), (dataset.val, val)]
+            warnings += size_warnings(splits, model.max_detections)
         return base.TaskData(
             TrainingBatches(augmenter, order, _multiscale_canvases(config.model, canvas)),
             _evaluation_data(model, dataset.val, val, dataset.classes, order.batch_size),
@@ -103,7 +115,7 @@ class DetectionTask(base.Task[DetectionDataset, Detector]):
                 f"train {_counts(dataset.train)}; val {_counts(dataset.val)}",
                 "images": f"{canvas.width}×{canvas.height}, {canvas.resize}, {storage}",
             },
-            warnings=_pretraining_hint(config, len(dataset.train)),
+            warnings=warnings,
         )
 
     def evaluation_data(
@@ -116,6 +128,9 @@ class DetectionTask(base.Task[DetectionDataset, Detector]):
         offsets = np.concatenate([[0], np.cumsum(is_known)])[whole.offsets]
         known = replace(whole, all_objects=objects.select(is_known), offsets=offsets)
         images = FittedImages(known.images, known.sizes, canvas_of(loaded))
+        if not loaded.config.data.is_generated:
+            for warning in size_warnings([(known, images)], loaded.model.max_detections):
+                log.warning(warning)
         return _evaluation_data(loaded.model, known, images, names, batch_size)
 
     def has_static_shapes(self, config: TrainConfig) -> bool:
@@ -132,7 +147,7 @@ class DetectionTask(base.Task[DetectionDataset, Detector]):
         canvas = Canvas(**saved["canvas"])
         if size:
             canvas = canvas.at_size(size, _stride(config.model, size))
-        canvas = replace(canvas, resize=_data(config).resize)
+        canvas = replace(canvas, resize=_data(config).resize or canvas.resize)
         _check_canvas(config.model, canvas)
         return saved | {"canvas": asdict(canvas)}
 
@@ -160,6 +175,22 @@ class DetectionTask(base.Task[DetectionDataset, Detector]):
             metadata={"preprocessing": fitting, "postprocessing": limits},
             is_two_stage=isinstance(model, FasterRcnn),
         )
+
+
+def as_trained(config: TrainConfig, weights: Weights) -> tuple[TrainConfig, Metadata]:
+    """What a checkpoint would say about the whole detector in another tool's file."""
+    model = config.model
+    defaults = {key: value for key, value in weights.settings.items() if hasattr(model, key)}
+    if is_darknet_network(model):
+        width, height = network_of(model).input_size
+    else:
+        width = height = _RCNN_SIZE
+        no_data = DataProfile(_RCNN_SIZE, torch.zeros(0, 2), weights.settings)
+        defaults |= DETECTORS[model.name].fit_settings(model.model_dump(), no_data)
+    canvas = Canvas(width, height, _data(config).resize or "letterbox")
+    sizing = {"image_size": max(width, height), "data.resize": canvas.resize}
+    config = with_defaults(config, {f"model.{k}": value for k, value in defaults.items()} | sizing)
+    return config, {"classes": weights.classes, "canvas": asdict(canvas)}
 
 
 def canvas_of(loaded: LoadedModel[Any]) -> Canvas:
@@ -216,15 +247,6 @@ def _pretraining_hint(config: TrainConfig, images: int) -> list[str]:
         f"{images:,} images are few to learn from scratch. A pretrained backbone does better: "
         f"model.backbone={backbone} weights=hf:timm/{backbone}.a1_in1k"
     ]
-
-
-def _box_sizes(split: Split, images: FittedImages) -> torch.Tensor:
-    """(K, 2): the widths and heights on the canvas of the boxes that are trained on."""
-    boxes = split.all_objects.boxes
-    scales = np.repeat(images.scales, np.diff(split.offsets), axis=0)
-    sizes = (boxes[:, 2:] - boxes[:, :2]) * scales
-    is_learned = split.all_objects.kinds != CROWD
-    return torch.from_numpy(sizes[is_learned] if is_learned.any() else sizes)
 
 
 def _counts(split: Split) -> str:

@@ -11,7 +11,6 @@ from halfstep.config.schema import TrainConfig
 from halfstep.config.validation import validate, with_defaults, with_values
 from halfstep.data.order import Order
 from halfstep.engine.checkpoint.format import Checkpoint
-from halfstep.engine.checkpoint.transfer import load_initial_weights
 from halfstep.engine.contract import Model
 from halfstep.engine.device import choose_device, own_device_name, set_up_device, usable_cores
 from halfstep.engine.distributed.processes import SINGLE_PROCESS, Processes
@@ -19,7 +18,7 @@ from halfstep.engine.precision import choose_precision
 from halfstep.tasks import task_for
 from halfstep.tasks.base import Dataset, Metadata, RunContext, Task, TaskData
 from halfstep.tasks.datasets import with_absolute_paths
-from halfstep.tasks.initial_weights import read_initial_weights, resolve_backbone
+from halfstep.tasks.initial_weights import read_initial_weights, resolve_backbone, start_from
 
 _MAX_WORKERS = 8
 _MIN_STEPS_TO_COMPILE = 20_000  # an estimate of where minutes of compiling are repaid
@@ -61,11 +60,14 @@ def set_up_run(
 
     torch.manual_seed(resolved.seed)
     model, report = task.build_model(resolved, dataset.classes), []
+    warnings: list[str] = []
     if weights:
-        transfer = load_initial_weights(model, weights, dataset.classes, resolved.weights_part)
+        transfer = start_from(weights, model, resolved, dataset.classes)
+        warnings = [*weights.warnings, *transfer.warnings()]
         report = [weights.origin, *transfer.describe()]
     order = Order(samples, resolved.batch_size, resolved.seed, processes.rank, processes.world_size)
     data = task.training_data(RunContext(resolved, model, metadata, order), dataset)
+    data = data._replace(warnings=[*warnings, *data.warnings])
     is_random = not (weights or resumed or task.brings_own_weights)
     return RunSetup(resolved, task, model, dataset, metadata, order, data, report, is_random)
 

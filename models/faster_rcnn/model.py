@@ -94,13 +94,13 @@ class FasterRcnn(Detector):
         if settings["anchor_sizes"] and not settings["finest_stride"]:
             finest = 4 if len(settings["anchor_sizes"]) == len(_STRIDES) else 8
         fraction = min(1.0, data.image_size / _FULL_SIZE)
+        per_stride = max(2.0, _ANCHOR_PER_STRIDE * fraction)
+        sizes = [round(per_stride * stride, 1) for stride in _STRIDES if stride >= finest]
+        if data.inherited.get("finest_stride") == finest:  # A loaded RPN knows its own anchors.
+            sizes = data.inherited["anchor_sizes"]
         return {
             "finest_stride": finest,
-            "anchor_sizes": [
-                round(max(2.0, _ANCHOR_PER_STRIDE * fraction) * stride, 1)
-                for stride in _STRIDES
-                if stride >= finest
-            ],
+            "anchor_sizes": sizes,
             "train_proposals": max(300, round(2000 * fraction**2)),
             "test_proposals": max(100, round(1000 * fraction**2)),
             "sampled_rois": max(64, round(512 * fraction**2)),

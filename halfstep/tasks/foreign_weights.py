@@ -1,0 +1,51 @@
+"""Telling which network another library's file holds, since it has no config of ours."""
+
+from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
+
+from halfstep.engine.checkpoint.weight_sources import Weights
+from halfstep.models.backbones.resnet_files import resnet_settings, torchvision_names
+
+# COCO's 80 classes have ids up to 90. torchvision's heads have a row for every id, and for 0.
+_COCO_BY_ID: list[str] = FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"]
+_COCO_IDS = [at for at, name in enumerate(_COCO_BY_ID) if at and name != "N/A"]
+COCO_CLASSES = [_COCO_BY_ID[at] for at in _COCO_IDS]
+_TORCHVISION_RCNN = {
+    "name": "faster_rcnn",
+    "finest_stride": 4,
+    "anchor_sizes": [32.0, 64.0, 128.0, 256.0, 512.0],
+}
+_PREDICTOR = "roi_heads.box_predictor."
+_PYRAMID_LEVELS = 4
+_NORM_EPSILON = 1e-5
+
+
+def recognised(weights: Weights) -> Weights:
+    """Add the names, `model` keys and classes that the tensors themselves reveal."""
+    if weights.checkpoint:
+        return weights
+    aliases = torchvision_names(weights.tensors)
+    settings = resnet_settings({aliases.get(name, name): t for name, t in weights.tensors.items()})
+    weights = weights._replace(aliases=aliases, settings={**weights.settings, **settings})
+    rows = [each for name, each in weights.tensors.items() if f"{_PREDICTOR}cls_score.b" in name]
+    if not rows or not any(f"inner_blocks.{_PYRAMID_LEVELS - 1}." in n for n in weights.tensors):
+        return weights
+    weights = weights._replace(settings={**weights.settings, **_TORCHVISION_RCNN})
+    if rows[0].numel() == len(_COCO_BY_ID):
+        return _on_coco(weights)
+    return weights._replace(classes=list(map(str, range(rows[0].numel() - 1))), is_named=False)
+
+
+def _on_coco(weights: Weights) -> Weights:
+    """Keep a Faster R-CNN's rows for the background and COCO's classes, and name them."""
+    tensors = dict(weights.tensors)
+    # The published file, known by its old names, was trained with no epsilon in its batch norm.
+    has_no_epsilon = "rpn.head.conv.weight" in tensors
+    for name, tensor in weights.tensors.items():
+        if _PREDICTOR in name and tensor.dim() and len(tensor) % len(_COCO_BY_ID) == 0:
+            by_id = tensor.unflatten(0, (len(_COCO_BY_ID), -1))
+            tensors[name] = by_id[[0, *_COCO_IDS]].flatten(0, 1)
+        elif has_no_epsilon and name.endswith(".running_var"):
+            scale = name.replace("running_var", "weight")
+            undone = (1 + _NORM_EPSILON / tensor).sqrt().where(tensor > 0, 1)
+            tensors[scale] = tensors[scale] * undone
+    return weights._replace(tensors=tensors, classes=COCO_CLASSES)
