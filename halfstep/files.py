@@ -41,13 +41,17 @@ def user_path(text: str | os.PathLike[str]) -> Path:
     """Turn a path that a user wrote into a Path, with a leading `~` or `~name` expanded."""
     if "\0" in str(text):
         raise InputError(f"{text}: is not a path, since it holds a null character.")
-    try:
-        return Path(text).expanduser()
-    except RuntimeError:
+    path = Path(text)
+    first = path.parts[0] if path.parts and not str(text).startswith(".") else ""
+    if not first.startswith("~"):
+        return path
+    home = os.path.expanduser(first)  # noqa: PTH111 (It leaves an unknown user's name as it is.)
+    if home == first or (first != "~" and not Path(home).is_dir()):
         raise InputError(
-            f"{text}: starts with the home folder of an unknown user. For your own, write ~/NAME; "
-            "for a name that starts with a tilde, write ./~NAME."
-        ) from None
+            f"{text}: there is no home folder for {first}. For your own, write ~/NAME; for a name "
+            "that starts with a tilde, write ./~NAME."
+        )
+    return Path(home, *path.parts[1:])
 
 
 def cache_folder() -> Path:

@@ -98,6 +98,13 @@ class RunFolder:
         return _LogFile(self.path / _LOG, encoding="utf-8", errors="backslashreplace")
 
 
+def belongs_to_a_run(file: Path) -> bool:
+    """Whether a run keeps one of its own files at this path, or would."""
+    if file.parent.name == "checkpoints" and file.suffix == ".pt":
+        return RunFolder(file.parent.parent).holds_a_run()
+    return file.name in (*_RUN_FILES, _LOG) and RunFolder(file.parent).holds_a_run()
+
+
 class _LogFile(logging.FileHandler):
     """A log file that ignores write errors, such as a full disk. The console still gets lines."""
 

@@ -16,8 +16,10 @@ from halfstep.engine.checkpoint.weight_sources import read_weights
 from halfstep.engine.device import choose_device
 from halfstep.engine.precision import supports_bf16
 from halfstep.errors import InputError
+from halfstep.files import user_path
 from halfstep.models.yolo.weights_file import is_darknet_file
 from halfstep.terminal import table
+from halfstep.training.divergence import Divergence
 from halfstep.training.setup import RunSetup, set_up_run
 
 log = logging.getLogger(__name__)
@@ -28,7 +30,8 @@ _MAX_SCALE = 2.0**24
 
 
 def audit(request: TrainRequest) -> int:
-    setup, step, scale = _prepare(request)
+    setup, latest, scale = _prepare(request)
+    step = latest["step"] if latest else 0
     config, device = setup.config, choose_device(setup.config.device)
     # A run's latest batches are the ones that may have failed.
     steps = range(max(0, step - _BATCHES), max(step, _BATCHES))
@@ -42,12 +45,16 @@ def audit(request: TrainRequest) -> int:
     fp16 = auditor.run(current)
     bf16 = auditor.run(Setting("bf16", kept)) if has_bf16 else None
     log.info(f"{_describe_layers(auditor.exact, fp16, bf16)}\n")
-    log.info(_verdict(auditor, current, fp16, bf16))
+    divergence = Divergence(setup, latest) if latest else None
+    if divergence and (auditor.exact.first_bad or divergence.has_happened()):
+        log.info(_way_back(divergence, request.values["weights"]))
+    else:
+        log.info(_verdict(auditor, current, fp16, bf16))
     return 0
 
 
-def _prepare(request: TrainRequest) -> tuple[RunSetup, int, float]:
-    """Also gives the step and loss scale. A run is audited with its config and latest weights."""
+def _prepare(request: TrainRequest) -> tuple[RunSetup, Checkpoint | None, float]:
+    """Also gives the checkpoint and loss scale. A run is audited with its own config."""
     if request.new_run is None or request.values.get("resume"):
         raise InputError("resume= has no meaning here. Name the run as weights=.")
     config, checkpoint = request.new_run, _checkpoint_of(request.values.get("weights"))
@@ -58,12 +65,12 @@ def _prepare(request: TrainRequest) -> tuple[RunSetup, int, float]:
     has_other_data = request.values.keys() & {"data.root", "data.annotations", "image_size"}
     scale = config.precision.loss_scale.initial
     if not checkpoint or has_other_data or saved_model != config.model.name:
-        return set_up_run(config), 0, scale
+        return set_up_run(config), None, scale
     setup = set_up_run(config, checkpoint)
     setup.model.load_state_dict(checkpoint["model"])
     if "loss_scale" in checkpoint and "precision.loss_scale.initial" not in request.values:
         scale = checkpoint["loss_scale"]["value"]
-    return setup, checkpoint["step"], scale
+    return setup, checkpoint, scale
 
 
 def _checkpoint_of(source: str | None) -> Checkpoint | None:
@@ -100,12 +107,22 @@ def _describe_layers(exact: Pass, fp16: Pass, bf16: Pass | None) -> str:
     return f"{table(rows)}\n{legend}"
 
 
+def _way_back(divergence: Divergence, source: str) -> str:
+    log.info("Even in fp32 the run has diverged, so precision is not the cause.")
+    path = user_path(source)
+    run = RunFolder(next((p.parent for p in (path, path.parent) if p.name == "checkpoints"), path))
+    if not (run.path / "config.yaml").exists():
+        return "Recommendation: audit the run's folder, to find a checkpoint to go back to."
+    command = divergence.way_back(run)
+    return f"Recommendation: {command or 'no lower rate helps, so check the model and the data.'}"
+
+
 def _verdict(auditor: Auditor, current: Setting, fp16: Pass, bf16: Pass | None) -> str:
     """Each remedy is tried before it is recommended."""
     if auditor.exact.first_bad:
         return (
             f"Even in fp32, values go non-finite in {auditor.exact.first_bad}, so precision is not "
-            "the cause.\nRecommendation: lower optimizer.lr, and resume from an earlier checkpoint."
+            "the cause.\nRecommendation: check the initial weights and the data."
         )
     if fp16.is_healthy:
         return "fp16 is healthy on these batches.\nRecommendation: no change."

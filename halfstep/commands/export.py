@@ -4,28 +4,51 @@ import logging
 from pathlib import Path
 
 from halfstep.config.tools import ExportConfig, ModelRequest
-from halfstep.errors import InputError, RunError, first_line
+from halfstep.engine.checkpoint.run_folder import belongs_to_a_run
+from halfstep.errors import InputError
 from halfstep.export.darknet import write_darknet
 from halfstep.export.onnx import write_onnx
 from halfstep.export.safetensors import write_safetensors
+from halfstep.files import PARTIAL_SUFFIX, user_path
 from halfstep.inference.loading import load_model
+from halfstep.inference.prediction import non_finite_model
+from halfstep.models.yolo.weights_file import is_darknet_file
 
 log = logging.getLogger(__name__)
 
 _WRITERS = {"darknet": write_darknet, "safetensors": write_safetensors, "onnx": write_onnx}
+_DARKNET_COMPANIONS = (".cfg", ".names")
 
 
 def export(config: ExportConfig, request: ModelRequest) -> int:
-    out = Path(config.out).expanduser()
-    if out.is_dir() or out.resolve() == Path(config.weights).expanduser().resolve():
-        raise InputError(
-            f"out={config.out}: is {'a folder' if out.is_dir() else 'the source'}. Name a new file."
-        )
+    out = user_path(config.out)
+    if out.exists() and not out.is_file():
+        kind = "a folder" if out.is_dir() else "not a regular file"
+        raise InputError(f"out={config.out}: is {kind}. Name a new file.")
+    _refuse_to_overwrite(config, request, out)
     loaded = load_model(config.model_copy(update={"device": "cpu", "precision": "fp32"}), request)
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        outcome = _WRITERS[config.format](loaded, out)
-    except OSError as error:
-        raise RunError(f"Cannot write {out} ({first_line(error)}). Choose another out=.") from None
+    if any(tensor.isnan().any() for tensor in loaded.model.state_dict().values()):
+        raise non_finite_model(loaded)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    outcome = _WRITERS[config.format](loaded, out)
     log.info(f"Exported {loaded.weights.origin} to {out}.\n{outcome}")
     return 0
+
+
+def _refuse_to_overwrite(config: ExportConfig, request: ModelRequest, out: Path) -> None:
+    """Protect every file that the model is read from, under any name, and those of any run."""
+    source = user_path(config.weights)
+    named = (request.values.get(key) for key in ("model.cfg", "model.names"))
+    sources = [source, *(user_path(str(name)) for name in named if name)]
+    if is_darknet_file(source):
+        sources += [source.with_suffix(suffix) for suffix in _DARKNET_COMPANIONS]
+    targets = [out]
+    if config.format == "darknet":
+        targets += [out.with_suffix(suffix) for suffix in _DARKNET_COMPANIONS]
+    for target in (*targets, *(Path(f"{each}{PARTIAL_SUFFIX}") for each in targets)):
+        if target.exists() and any(each.exists() and target.samefile(each) for each in sources):
+            raise InputError(
+                f"out={config.out}: would overwrite the source {target}. Name a new file."
+            )
+        if belongs_to_a_run(target.resolve()):
+            raise InputError(f"out={config.out}: is one of a run's own files. Name a new file.")

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from halfstep import __version__
 from halfstep.engine.checkpoint.weight_sources import METADATA_KEY, read_weights
@@ -18,7 +18,8 @@ def write_safetensors(loaded: LoadedModel[Any], out: Path) -> str:
     tensors = {name: tensor.contiguous() for name, tensor in module.state_dict().items()}
     described = {"halfstep": __version__, "config": config, "data": loaded.metadata}
     with atomic_write(out) as partial:
-        save_file(tensors, partial, {"format": "pt", METADATA_KEY: json.dumps(described)})
+        # `save_file` would hide a failed write's cause in an error of its own.
+        partial.write_bytes(save(tensors, {"format": "pt", METADATA_KEY: json.dumps(described)}))
         check_read_back(out, read_weights(str(partial)).tensors, tensors, rtol=0, atol=0)
     which = "all" if module is loaded.model else "the backbone's"
     return f"Read back, {which} {len(tensors)} tensors are identical."

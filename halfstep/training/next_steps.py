@@ -4,10 +4,12 @@ import shlex
 import shutil
 import sys
 from collections.abc import Collection
+from itertools import count
 from pathlib import Path
 
 from halfstep.config.groups import arguments_naming_targets
 from halfstep.config.models import FIT_MODEL
+from halfstep.config.resolve import ResolvedConfig
 from halfstep.config.schema import TrainConfig
 from halfstep.config.validation import flatten
 from halfstep.engine.checkpoint.run_folder import RunFolder
@@ -62,6 +64,27 @@ def resume_command(config: TrainConfig, folder: RunFolder) -> str:
     return _command(config, f"train {argument('resume', folder.path)}")
 
 
+def lower_rate(config: ResolvedConfig, times: int = 1) -> float:
+    """A tenth of the run's rate, or the model's usual one if that is lower; and so on by tenths."""
+    usual: float = getattr(config.model.lr, config.optimizer.base, config.optimizer.lr)
+    return float(f"{min(config.optimizer.lr / 10, usual) / 10 ** (times - 1):.2g}")
+
+
+def retry_command(
+    config: TrainConfig, folder: RunFolder, lr: float, checkpoint: Path | None = None
+) -> str:
+    """A command that goes back to a checkpoint, or else to step 0, in a new folder."""
+    run = folder.path if folder.path.name not in ("", "..") else folder.path.resolve()
+    names = (run.with_name(f"{run.name}-retry{number}") for number in count(1))
+    run_dir = argument("run_dir", next(name for name in names if not name.exists()))
+    if checkpoint:
+        return _command(
+            config, f"train {argument('resume', checkpoint)} {run_dir} optimizer.lr={lr:g}"
+        )
+    saved = f"--config-path {shlex.quote(str(run.absolute()))} --config-name config"
+    return f"{_program('halfstep')} train {saved} {run_dir} optimizer.lr={lr:g}"
+
+
 def explain_non_finite(setup: RunSetup, folder: RunFolder, step: int) -> str:
     """Name the samples of the failed update that led to `step`, and say how to find the cause."""
     config, indices = setup.config, setup.order.whole_batch(step - 1).tolist()
@@ -74,6 +97,9 @@ def explain_non_finite(setup: RunSetup, folder: RunFolder, step: int) -> str:
         return f"{batch}\nTry precision.keep_fp32, another precision, or a lower optimizer.lr."
     if folder.checkpoints.files():
         keys = [argument("weights", folder.path)]
+    elif config.precision.name == "fp32":  # There is neither a checkpoint nor a precision to audit.
+        retry = retry_command(config, folder, lower_rate(config))
+        return f"{batch}\nStart again at a lower rate: {retry}"
     else:
         settings = dict(flatten(config.model_dump()))
         keys = [argument(key, settings[key]) for key in _KEYS_TO_AUDIT if settings.get(key)]
