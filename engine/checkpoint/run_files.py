@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from halfstep.errors import InputError, first_line
+from halfstep.files import user_path
 
 SUMMARY = "summary.json"
 _OUTPUTS = Path("outputs")
@@ -17,7 +18,7 @@ def make_output_folder(chosen: str | None, name: str) -> Path:
     """Create the folder that the user chose, or else a new, uniquely named one in outputs/."""
     try:
         if chosen:
-            folder = Path(chosen).expanduser()
+            folder = user_path(chosen)
             folder.mkdir(parents=True, exist_ok=True)
             return folder
         stem = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{name}"
@@ -36,7 +37,7 @@ def make_output_folder(chosen: str | None, name: str) -> Path:
 
 def make_report_folder(chosen: str | None, name: str) -> Path:
     """Like `make_output_folder`, but refuse a run's folder, to protect its `summary.json`."""
-    if chosen and (Path(chosen).expanduser() / "config.yaml").exists():
+    if chosen and (user_path(chosen) / "config.yaml").exists():
         raise InputError(
             f"run_dir={chosen}: holds a run, whose summary.json would be lost. Choose another."
         )

@@ -24,6 +24,7 @@ from halfstep.engine.checkpoint.format import (
 )
 from halfstep.engine.checkpoint.run_folder import RunFolder
 from halfstep.errors import InputError, first_line
+from halfstep.files import user_path
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ def find_weights(source: str) -> Path:
     """Return the file or folder that `source` names, downloading it if need be."""
     if source.startswith(_HUB_PREFIX):
         return _download(source)
-    path = Path(source).expanduser()
+    path = user_path(source)
     if not path.exists():
         raise InputError(
             f"weights={source}: does not exist. Name a run folder, a checkpoint, a safetensors or "

@@ -3,7 +3,6 @@
 import logging
 import math
 import shlex
-from pathlib import Path
 
 from halfstep.config.request import TrainRequest
 from halfstep.config.resume import apply_request
@@ -74,9 +73,9 @@ def _prepare(request: TrainRequest) -> tuple[RunSetup, Checkpoint | None, float]
 
 
 def _checkpoint_of(source: str | None) -> Checkpoint | None:
-    if not source or is_darknet_file(Path(source).expanduser()):
+    if not source or is_darknet_file(user_path(source)):
         return None
-    if newest := RunFolder(Path(source).expanduser()).checkpoints.read_newest():
+    if newest := RunFolder(user_path(source)).checkpoints.read_newest():
         return newest[1]
     checkpoint = read_weights(source).checkpoint
     return checkpoint if checkpoint and "model" in checkpoint else None

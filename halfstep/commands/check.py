@@ -5,7 +5,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping
 from itertools import combinations
-from pathlib import Path
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from halfstep.data.readers.class_folders import NoImagesError
 from halfstep.data.readers.detection import NoLabelsError
 from halfstep.engine.checkpoint.run_files import make_report_folder
 from halfstep.errors import bulleted
-from halfstep.files import write_json
+from halfstep.files import user_path, write_json
 from halfstep.tasks.datasets import read_detection_dataset, read_image_dataset
 from halfstep.terminal import table
 from halfstep.visualization.dataset_pictures import draw_dataset
@@ -81,7 +80,7 @@ def _read(config: CheckConfig) -> DetectionDataset | ImageDataset:
     try:
         return read_detection_dataset(data, to_train=True, decode=True)
     except NoLabelsError as no_labels:
-        is_folder = Path(data.root or "").expanduser().is_dir()
+        is_folder = user_path(data.root or "").is_dir()
         if data.annotations or data.format != "auto" or not is_folder:
             raise
         images = ImageData(

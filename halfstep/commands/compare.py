@@ -11,6 +11,7 @@ from halfstep.config.tools import CompareConfig
 from halfstep.config.validation import flatten
 from halfstep.engine.checkpoint.run_files import make_report_folder
 from halfstep.errors import InputError
+from halfstep.files import user_path
 from halfstep.visualization.comparison import write_comparison
 
 # These say where a run was kept, or follow from its data and its length.
@@ -24,7 +25,7 @@ _FOLLOW_THE_MODEL = ("optimizer", "data", "ema", "evaluate_at_start")
 def compare(config: CompareConfig, folders: Sequence[str]) -> int:
     runs: dict[Path, None] = {}
     for text in folders:
-        folder = Path(text).expanduser()
+        folder = user_path(text)
         found = list(folder.glob("config.yaml")) or sorted(folder.glob("*/config.yaml"))
         if not found:
             raise InputError(f"{text}: holds no run. Name runs' folders, or a sweep's.")

@@ -11,7 +11,7 @@ from halfstep.data.image_files import IMAGE_SUFFIXES, read_image
 from halfstep.data.readers.file_index import image_files
 from halfstep.engine.checkpoint.run_files import make_output_folder
 from halfstep.errors import InputError, RunError, bulleted, first_line
-from halfstep.files import write_text
+from halfstep.files import user_path, write_text
 from halfstep.inference.loading import load_model
 from halfstep.inference.prediction import predict_images
 from halfstep.tasks.base import Prediction
@@ -57,7 +57,7 @@ def predict(config: PredictConfig, request: ModelRequest) -> int:
 
 def _find_images(config: PredictConfig) -> dict[str, Path]:
     """The image files, keyed by their paths relative to the folder that holds them all."""
-    source = Path(config.source).expanduser()
+    source = user_path(config.source)
     if source.is_file():
         base, files = source.parent, [source]
     elif source.is_dir():
@@ -68,7 +68,7 @@ def _find_images(config: PredictConfig) -> dict[str, Path]:
         files = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
         base = Path(os.path.commonpath([file.parent for file in files] or [Path()]))
     if config.run_dir:  # Leave out the pictures that an earlier call drew into this folder.
-        drawn = (Path(config.run_dir).expanduser() / _DRAWN_FOLDER).resolve()
+        drawn = (user_path(config.run_dir) / _DRAWN_FOLDER).resolve()
         files = [file for file in files if not file.resolve().is_relative_to(drawn)]
     if not files:
         found = "holds no images" if source.exists() else "does not exist, and matches no image"

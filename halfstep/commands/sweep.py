@@ -2,13 +2,13 @@
 
 import logging
 from functools import partial
-from pathlib import Path
 
 from halfstep.config.hydra_plugins import run_with_hydra
 from halfstep.config.sweeps import Sweep
 from halfstep.engine.checkpoint.run_files import make_output_folder, read_summary
 from halfstep.engine.signals import StopRequest, refuse_on_windows
 from halfstep.errors import InputError, RunError
+from halfstep.files import user_path
 from halfstep.streams import stdout
 from halfstep.terminal import argument
 from halfstep.training.sweep_jobs import job_slots, run_jobs, run_trial
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 @stdout.never_blocking()
 def sweep(plan: Sweep) -> int:
     refuse_on_windows("A sweep (-m)", "Run its jobs one by one")
-    if plan.run_dir and (Path(plan.run_dir).expanduser() / "config.yaml").exists():
+    if plan.run_dir and (user_path(plan.run_dir) / "config.yaml").exists():
         raise InputError(
             f"run_dir={plan.run_dir}: holds one run. A sweep needs a folder for its jobs."
         )

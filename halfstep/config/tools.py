@@ -1,7 +1,6 @@
 """The keys of the commands other than `train`."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from halfstep.config.arguments import parse_arguments, parse_values
@@ -11,6 +10,7 @@ from halfstep.config.schema import PrecisionChoice, TrainConfig
 from halfstep.config.section import Count, CountOrZero, Device, Fraction, ImageSize, Section, Text
 from halfstep.config.validation import S, Tree, set_key, validate
 from halfstep.errors import InputError
+from halfstep.files import user_path
 
 _BORROWED = ("model", "data", "experiment")
 
@@ -99,7 +99,7 @@ def read_check_config(typed: dict[str, str]) -> CheckConfig:
 
 def read_compare_arguments(arguments: Sequence[str]) -> tuple[CompareConfig, list[str]]:
     """A folder's name may hold an equals sign."""
-    folders = [each for each in arguments if "=" not in each or Path(each).expanduser().exists()]
+    folders = [each for each in arguments if "=" not in each or user_path(each).exists()]
     if not folders:
         raise InputError("Name the runs to compare: halfstep compare RUN_OR_SWEEP_FOLDER ...")
     typed = parse_arguments([each for each in arguments if each not in folders])

@@ -14,6 +14,7 @@ from halfstep.config.schema import TrainConfig
 from halfstep.config.validation import with_defaults, with_values
 from halfstep.engine.checkpoint.weight_sources import Weights
 from halfstep.errors import InputError
+from halfstep.files import user_path
 from halfstep.models.yolo.architectures import ARCHITECTURES, PUBLISHED_TINY_MASKS
 from halfstep.models.yolo.cfg import letterbox_of, parse_cfg
 from halfstep.models.yolo.layers import Architecture, Head, Route, Shortcut, inputs_of
@@ -38,7 +39,7 @@ def with_cfg(config: TrainConfig, file: Path | None, weights: Weights | None) ->
     if weights and not name:
         name, text = weights.settings.get("cfg"), weights.settings.get("cfg_text")
     if text is None:
-        path = Path(name).expanduser() if name else _beside(file, ".cfg")
+        path = user_path(name) if name else _beside(file, ".cfg")
         if path is None:
             raise InputError("model=darknet needs model.cfg=FILE, the network's darknet cfg.")
         name, text = name or str(path), read_text(path, _MAX_CFG_BYTES)
@@ -105,7 +106,7 @@ def read_darknet_weights(
         first_layers = weights._replace(origin=f"{source} (the first layers)", is_first_layers=True)
         return config, weights if ported else first_layers
 
-    names_file = Path(settings.names).expanduser() if settings.names else _beside(file, ".names")
+    names_file = user_path(settings.names) if settings.names else _beside(file, ".names")
     classes = read_names(names_file) if names_file else list(map(str, range(class_count)))
     if len(classes) != class_count:
         raise InputError(

@@ -17,7 +17,7 @@ from halfstep.data.readers.downloads import read_standard_set
 from halfstep.data.shapes import generate_shapes
 from halfstep.data.textures import generate_textures
 from halfstep.errors import InputError
-from halfstep.files import cache_folder
+from halfstep.files import cache_folder, user_path
 from halfstep.tasks.base import LoadedModel
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def read_detection_dataset(
 
 def read_image_dataset(data: ImageData, *, to_train: bool, decode: bool = False) -> ImageDataset:
     if data.name != "images":
-        return read_standard_set(data.name, Path(data.root or cache_folder()).expanduser())
+        return read_standard_set(data.name, user_path(data.root or cache_folder()))
     if not (root := with_absolute_paths(data).root):
         return generate_textures(data.generated.train_images, data.generated.val_images)
     fraction = data.val_fraction if to_train else None
@@ -72,7 +72,7 @@ def with_absolute_paths(data: DataT) -> DataT:
     for key, must_be_folder in _PATH_KEYS.get(data.name, {}).items():
         if not (text := getattr(data, key)):
             continue
-        path = Path(text).expanduser()
+        path = user_path(text)
         if not path.exists():
             raise InputError(f"data.{key}={text}: does not exist. Set data.{key} to where it is.")
         if path.suffix.lower() in _ARCHIVES and path.is_file():

@@ -15,6 +15,7 @@ from halfstep.engine.checkpoint.run_files import make_output_folder, read_summar
 from halfstep.engine.checkpoint.run_folder import RunFolder
 from halfstep.engine.progress import Plan, Progress
 from halfstep.errors import InputError
+from halfstep.files import user_path
 from halfstep.tasks.base import Metadata
 from halfstep.terminal import argument
 from halfstep.training.setup import RunSetup
@@ -32,9 +33,9 @@ class Start(NamedTuple):
 
 def find_start(request: TrainRequest, world_size: int, locks: ExitStack) -> Start:
     resume, run_dir = request.values.get("resume"), request.values.get("run_dir")
-    target = RunFolder(Path(run_dir).expanduser()) if run_dir else None
+    target = RunFolder(user_path(run_dir)) if run_dir else None
     if request.new_run is None:
-        start = _resume(request, Path(request.values["resume"]).expanduser(), target, locks)
+        start = _resume(request, user_path(request.values["resume"]), target, locks)
     elif resume == "auto" and target and target.holds_a_run():
         locks.enter_context(target.locked())
         if not (newest := target.checkpoints.read_newest()):
