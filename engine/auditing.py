@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
 from halfstep.engine.accumulation import batch_length, split_microbatches
-from halfstep.engine.batch_norm import accept_single_values
+from halfstep.engine.batch_norm import adapt_norms
 from halfstep.engine.buffers import BufferSnapshot
 from halfstep.engine.contract import Batch, Model
 from halfstep.engine.device import to_device
@@ -73,7 +73,7 @@ class Auditor:
         self, model: Model, batches: Sequence[Batch], device: torch.device, splits: int, seed: int
     ) -> None:
         to_device(model.train(), device)
-        accept_single_values(model)
+        adapt_norms(model)
         self._model, self._batches, self._device = model, batches, device
         self._splits, self._seed = splits, seed
         self._buffers = BufferSnapshot(model)

@@ -26,7 +26,7 @@ def watch_layers(model: nn.Module) -> Iterator[list[NonFinite]]:
     found: list[NonFinite] = []
 
     def check(where: NonFinite, values: Any) -> None:
-        tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+        tensors = [leaf.detach() for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
         if not found and not all(tensor.isfinite().all() for tensor in tensors):
             found.append(where)
 

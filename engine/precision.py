@@ -1,7 +1,7 @@
 """Autocast, TF32 and loss scaling, which one precision setting decides together."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -53,16 +53,18 @@ class Precision:
             if not self.is_half:
                 yield
                 return
-            with (
-                torch.autocast(self.device.type, self.dtype, cache_enabled=False),
-                RoundedProducts(self.dtype) if self.is_emulated else nullcontext(),
-            ):
+            autocast = torch.autocast(self.device.type, self.dtype, cache_enabled=False)
+            with autocast, self._emulation():
                 yield
 
     def backward(self, loss: Tensor, factor: float) -> None:
         """Back-propagate `factor` times the loss."""
-        with self._fp32_math():
-            loss.backward(torch.full_like(loss, factor))
+        # Activation checkpointing repeats parts of the forward pass here, under its own autocast.
+        with self._fp32_math(), self._emulation():
+            torch.autograd.backward(loss, torch.full_like(loss, factor))
+
+    def _emulation(self) -> AbstractContextManager[Any]:
+        return RoundedProducts(self.dtype) if self.is_emulated else nullcontext()
 
     @contextmanager
     def _fp32_math(self) -> Iterator[None]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from halfstep.engine.accumulation import Accumulation, batch_length
-from halfstep.engine.batch_norm import accept_single_values
+from halfstep.engine.batch_norm import adapt_norms
 from halfstep.engine.buffers import BufferSnapshot
 from halfstep.engine.compiling import CompiledLosses, CompileMode
 from halfstep.engine.contract import Batch, Losses, Model
@@ -54,7 +54,7 @@ class Updater:
     def __post_init__(self) -> None:
         self.device = self.precision.device
         self.is_consistent = True  # False while the state is partly updated, and unsafe to save
-        accept_single_values(self.model)
+        adapt_norms(self.model)
         self._buffers = BufferSnapshot(self.model)
         self._gradients = Gradients(
             self.precision,

@@ -1,36 +1,72 @@
 """Workarounds for bugs in oneDNN's channels-last convolutions."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from halfstep.engine.cpu.weight_gradients import conv2d
+from halfstep.engine.mixins import mix_in
 
 _WIDEST_VECTOR = 16  # floats in an AVX-512 register
 
 
 def adapt_convolutions(model: nn.Module) -> None:
-    """Switch the model's plain Conv2d layers to a subclass with the workarounds, in place."""
+    """Give the workarounds to every Conv2d, including subclasses with their own `forward`."""
     for module in model.modules():
-        if type(module) is nn.Conv2d and module.padding_mode == "zeros":
-            module.__class__ = _AdaptedConv
+        if isinstance(module, nn.Conv2d):
+            mix_in(_AdaptedConv, module)
 
 
 class _AdaptedConv(nn.Conv2d):
-    def forward(self, input: Tensor) -> Tensor:
-        stride, padding = self.stride, self.padding
-        is_pointwise = self.kernel_size == (1, 1) and padding == (0, 0)
-        if is_pointwise and stride != (1, 1) and self.weight.shape[1] < _WIDEST_VECTOR:
-            # oneDNN corrupts memory in a strided 1×1 convolution with so few input channels.
-            input, stride = input[..., :: stride[0], :: stride[1]], (1, 1)
-        is_half = torch.is_autocast_enabled("cpu")
-        if is_half and self._kernel_exceeds(input):
-            # oneDNN's bf16 weight gradient then reads out of bounds, unless the input is padded.
-            input, padding = F.pad(input, self._reversed_padding_repeated_twice), (0, 0)
-        convolve = F.conv2d if is_half else conv2d
-        return convolve(input, self.weight, self.bias, stride, padding, self.dilation, self.groups)
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with _Workarounds():
+            return super().forward(*args, **kwargs)
 
-    def _kernel_exceeds(self, input: Tensor) -> bool:
-        """Whether the kernel is taller or wider than the feature map."""
-        sides = zip(input.shape[-2:], self.kernel_size, self.dilation, strict=True)
-        return any(side <= (size - 1) * dilation for side, size, dilation in sides)
+
+class _Workarounds(TorchFunctionMode):
+    """Catches the convolution itself, since a subclass may first pad, or change the kernel."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        return (_convolve if func is F.conv2d else func)(*args, **(kwargs or {}))
+
+
+def _convolve(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    _, channels, height, width = weight.shape
+    stride, dilation = _pair(stride), _pair(dilation)
+    padding = padding if padding == "same" else _pair(0 if padding == "valid" else padding)
+    is_pointwise = (height, width) == (1, 1) and padding == (0, 0)
+    if is_pointwise and stride != (1, 1) and channels < _WIDEST_VECTOR:
+        # oneDNN corrupts memory in a strided 1×1 convolution with so few input channels.
+        input, stride = input[..., :: stride[0], :: stride[1]], (1, 1)
+    is_half = torch.is_autocast_enabled("cpu")
+    rows, columns = (height - 1) * dilation[0], (width - 1) * dilation[1]  # the kernel's reach
+    if is_half and (input.shape[-2] <= rows or input.shape[-1] <= columns):
+        # oneDNN's bf16 weight gradient then reads out of bounds, unless the input is padded.
+        if padding != "same":
+            rows, columns = 2 * padding[0], 2 * padding[1]
+        margins = (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2)
+        input, padding = F.pad(input, margins), (0, 0)
+    convolve = F.conv2d if is_half else conv2d
+    return convolve(input, weight, bias, stride, padding, dilation, groups)
+
+
+def _pair(value: Any) -> tuple[int, int]:
+    return (value, value) if isinstance(value, int) else (value[0], value[-1])

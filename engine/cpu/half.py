@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
@@ -48,6 +49,11 @@ class RoundedProducts(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
+        if func is torch.autograd.backward:
+            # A mode is off inside a call that it handles, but recomputed layers need this one.
+            # Given edges in place of tensors, the call does not come back here.
+            with self:
+                return func([get_gradient_edge(tensor) for tensor in args[0]], **kwargs)
         if func not in _PRODUCTS or not _is_autocast(args[0] if args else None) or "out" in kwargs:
             return func(*args, **kwargs)
         rounded_args = [self._round(value) for value in args]

@@ -1,13 +1,11 @@
 """Batch norm with separate statistics for each split of a batch, as if on several GPUs."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from halfstep.engine.batch_norm import TolerantBatchNorm2d
 
-
-class SplitBatchNorm(TolerantBatchNorm2d):
+class SplitBatchNorm(nn.BatchNorm2d):
     """With shuffled keys, this stops a query from finding its key through shared statistics."""
 
     def __init__(self, channels: int, splits: int) -> None:
