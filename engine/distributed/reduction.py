@@ -67,12 +67,17 @@ class Reducer:
         return self._zero + value if value else self._zero
 
     def all_reduce_gradients(self, weights: Sequence[Tensor], *more: Tensor) -> None:
+        """Sum the gradients. A weight that no process used has none, so the optimizer skips it."""
         if self._processes.world_size == 1:
             return
-        for weight in weights:
-            if weight.grad is None:
-                weight.grad = torch.zeros_like(weight)
-        self._processes.all_reduce_sum([*(w.grad for w in weights if w.grad is not None), *more])
+        is_unused = [weight.grad is None for weight in weights]
+        one = self._zero + 1
+        unused_by = torch.stack([one if flag else self._zero for flag in is_unused])
+        gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
+        self._processes.all_reduce_sum([*gradients, unused_by, *more])
+        if any(is_unused):  # Otherwise the counts do not matter, and reading them would sync.
+            for weight, gradient, count in zip(weights, gradients, unused_by.tolist(), strict=True):
+                weight.grad = None if count == self._processes.world_size else gradient
 
     def all_reduce(
         self, weights: Sequence[Tensor], totals: Tensor, own: PassTotals, samples: int

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from halfstep.engine.distributed.processes import process_group
+from halfstep.engine.optimizer import OptimizerSettings
 from tests.several_processes import command_in_processes, in_processes
-from tests.small_models import FAMILIES, build_family
+from tests.small_models import FAMILIES, Toy, build_family, make_updater, toy_batch
 from tests.support import (
     TINY_RUN,
     assert_identical,
@@ -50,6 +51,41 @@ def test_two_processes_give_the_gradient_of_one(family):
 @pytest.mark.parametrize("perturb", ["batch", "micro_batch"])
 def test_and_so_they_do_under_sam(perturb):
     assert_two_by_two_is_one_by_four("classifier", "optimizer=sam", f"optimizer.perturb={perturb}")
+
+
+class WithBranches(Toy):
+    """No sample uses `spare`, and only one, in the batch's second half, uses `rare`."""
+
+    def __init__(self):
+        super().__init__(norm=False)
+        self.spare, self.rare = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+
+    def losses(self, batch):
+        losses = super().losses(batch)
+        rare = self.rare(batch["y"]).sum() if batch["is_rare"].any() else torch.zeros(())
+        return losses._replace(sums={**losses.sums, "rare": rare})
+
+
+def train_with_branches(sam):
+    with process_group() as processes:
+        decaying = OptimizerSettings("sgd", lr=0.1, weight_decay=0.1)
+        steps = 2 // processes.world_size
+        updater = make_updater(
+            WithBranches(), optimizer=decaying, steps=steps, sam=sam, processes=processes
+        )
+        for step in range(2):  # In the second, `rare` has momentum but no gradient.
+            batch = toy_batch(8) | {"is_rare": torch.arange(8) == 7 + step}
+            shards = {name: each.chunk(processes.world_size) for name, each in batch.items()}
+            updater.update({name: each[processes.rank] for name, each in shards.items()}, step, 8)
+        return updater.model.state_dict()
+
+
+@pytest.mark.parametrize("sam", [None, {"rho": 0.05, "adaptive": False}])
+def test_weights_with_no_gradient_are_skipped_as_one_process_skips_them(sam):
+    expected = train_with_branches(sam)
+    for found in in_processes(2, train_with_branches, sam):
+        torch.testing.assert_close(found, expected)
+        assert_identical(found["spare.weight"], WithBranches().spare.weight.data)
 
 
 def train_with_faults_in_the_second(family, *keys):
