@@ -3,11 +3,13 @@
 import hashlib
 import logging
 import math
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -152,5 +154,7 @@ def seed_generators(device: torch.device, *position: int) -> None:
     """Seed the default generators from a position in the run, so that none needs to be saved."""
     key = int.from_bytes(hashlib.blake2b(repr(position).encode(), digest_size=7).digest())
     torch.default_generator.manual_seed(key)  # torch.manual_seed is a hundred times slower.
+    random.seed(key)
+    np.random.seed(key % 2**32)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(key)
