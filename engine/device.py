@@ -12,6 +12,7 @@ from torch import nn
 
 from halfstep.engine.cpu.convolutions import adapt_convolutions
 from halfstep.engine.distributed.processes import is_launched
+from halfstep.engine.guest import borrow_gpu, is_guest
 from halfstep.errors import InputError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's mallopt parameters
@@ -75,8 +76,10 @@ def describe_device(device: torch.device) -> str:
 def set_up_device(device: torch.device, *, deterministic: bool) -> None:
     """Set PyTorch's process-wide switches, overriding whatever an earlier run set."""
     if device.type == "cpu":
-        _keep_freed_memory()
+        if not is_guest():  # glibc can neither report these settings nor return to its own.
+            _keep_freed_memory()
         return
+    borrow_gpu(device)
     torch.cuda.set_device(device)
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -56,27 +56,39 @@ class Freezer:
             )
         self._phase: int | None = None
         self.trainable: list[nn.Parameter] = []
+        self.announces = True  # whether to log each change of the frozen set
 
     def apply(self, step: int) -> bool:
         """Prepare the model to train at `step`, and return whether the frozen set changed."""
         phase = sum(step >= boundary for boundary in self._boundaries)
         if phase == self._phase and self._model.training:
             return False
-        frozen = {name for name, unfreeze in self.unfreezes.items() if step < unfreeze.step}
+        frozen = self.frozen_weights(step)
         for name, weight in self._weights.items():
             weight.requires_grad_(name not in frozen)
         self.trainable = [weight for weight in self._weights.values() if weight.requires_grad]
         self._model.train()
-        for path, module in self._model.named_modules():
-            if getattr(module, "track_running_stats", False) and self._is_frozen(path, frozen):
-                module.eval()
+        for norm in self.frozen_norms(step).values():
+            norm.eval()
 
         changed, self._phase = phase != self._phase, phase
-        if changed and len(self._boundaries) > 1:
+        if changed and self.announces and len(self._boundaries) > 1:
             count = sum(weight.numel() for weight in self.trainable)
             total = sum(weight.numel() for weight in self._weights.values())
             log.info(f"From step {step:,}, {count:,} of {total:,} parameters are trainable.")
         return changed
+
+    def frozen_weights(self, step: int) -> set[str]:
+        return {name for name, unfreeze in self.unfreezes.items() if step < unfreeze.step}
+
+    def frozen_norms(self, step: int) -> dict[str, nn.Module]:
+        """Return the layers whose running statistics are held at `step`, by name."""
+        frozen = self.frozen_weights(step)
+        return {
+            path: module
+            for path, module in self._model.named_modules()
+            if getattr(module, "track_running_stats", False) and self._is_frozen(path, frozen)
+        }
 
     def continue_from(self, step: int, earlier_steps: Mapping[str, float]) -> None:
         """After a resume with new stages, date any weight that they unfreeze early from `step`."""

@@ -1,6 +1,6 @@
 """Running chosen layers in fp32 inside a half-precision model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,22 +18,26 @@ class _InFp32:
 
     module: nn.Module
     device_type: str
+    patched: Callable[..., Any] | None  # the `forward` that the user has set on the module
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = tree_map_only(Tensor, _to_fp32, (args, kwargs))
         with torch.autocast(self.device_type, enabled=False):
+            if self.patched:
+                return self.patched(*args, **kwargs)
             return type(self.module).forward(self.module, *args, **kwargs)
 
 
 def keep_in_fp32(model: Model, patterns: Sequence[str], device: torch.device) -> None:
     """Run the modules that match `patterns` in fp32, undoing any earlier call."""
     for module in model.modules():
-        if isinstance(vars(module).get("forward"), _InFp32):
+        if isinstance(earlier := vars(module).get("forward"), _InFp32):
             del module.forward
-    for pattern in patterns:
-        for name in select_modules(model, pattern, "precision.keep_fp32"):
-            module = model.get_submodule(name)
-            module.forward = _InFp32(module, device.type)
+            if earlier.patched:
+                module.forward = earlier.patched
+    selections = [select_modules(model, pattern, "precision.keep_fp32") for pattern in patterns]
+    for module in map(model.get_submodule, set().union(*selections)):
+        module.forward = _InFp32(module, device.type, vars(module).get("forward"))
 
 
 def _to_fp32(tensor: Tensor) -> Tensor:

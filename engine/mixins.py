@@ -9,7 +9,8 @@ from torch import nn
 def mix_in(mixin: type, module: nn.Module) -> None:
     """Switch a module to a subclass of its own class, in which `mixin`'s methods come first."""
     if not isinstance(module, mixin):
-        module.__class__ = _subclass(mixin, type(module))
+        original: type = type(module)
+        module.__class__ = _subclass(mixin, original)
 
 
 @cache

@@ -10,13 +10,16 @@ from typing import Any, Self
 from halfstep.children import STOP_SIGNALS
 from halfstep.errors import InputError
 
+_USUAL_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SHOW_CURSOR = b"\x1b[?25h\n"
 
 
 class StopRequest:
     """Records the first stop signal. A second Ctrl-C exits at once, without saving."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, may_exit: bool = True) -> None:
+        """Without `may_exit`, as in a caller's process, it raises KeyboardInterrupt instead."""
+        self._may_exit = may_exit
         self.signal: signal.Signals | None = None
         self._interrupted = False
         self._earlier_handlers: dict[signal.Signals, Any] = {}
@@ -25,8 +28,9 @@ class StopRequest:
         if threading.current_thread() is threading.main_thread():
             for number in STOP_SIGNALS:
                 # `nohup` is honoured. A shell ignores SIGINT in background jobs unasked.
-                is_ignored = signal.getsignal(number) == signal.SIG_IGN
-                if not is_ignored or number in (signal.SIGINT, signal.SIGTERM):
+                earlier, is_usual = signal.getsignal(number), number in _USUAL_SIGNALS
+                # None is a handler from outside of Python, which could not be put back.
+                if earlier is not None and (earlier != signal.SIG_IGN or is_usual):
                     self._earlier_handlers[number] = signal.signal(number, self._handle)
         return self
 
@@ -39,6 +43,8 @@ class StopRequest:
 
     def _handle(self, number: int, _frame: FrameType | None) -> None:
         if number == signal.SIGINT:
+            if self._interrupted and not self._may_exit:
+                raise KeyboardInterrupt
             if self._interrupted:
                 if os.isatty(1):
                     os.write(1, _SHOW_CURSOR)  # The progress bar hid the cursor.

@@ -13,6 +13,7 @@ from halfstep.config.request import read_fit_request, read_request
 from halfstep.config.tools import UsesModel, read_tool_config
 from halfstep.engine.checkpoint.run_files import read_summary
 from halfstep.engine.contract import Model
+from halfstep.engine.guest import as_guest, borrowed
 from halfstep.errors import InputError, RunError, os_errors_explained
 from halfstep.inference.loading import load_model
 from halfstep.inference.prediction import predict_images
@@ -67,12 +68,14 @@ class Predictor:
 
 
 @os_errors_explained()
+@as_guest()
 def train(*overrides: str) -> Result:
     """Train as `halfstep train` does: `train("model=ssd", "precision=fp16")`."""
     with messages_on_console():
         return _result(run_training(read_request(parse_arguments(overrides))))
 
 
+@as_guest()
 def fit(model: Model, training: Any, validation: Any = None, *overrides: str) -> Result:
     """Train your own model, in place, on map-style datasets whose samples are dicts of tensors.
 
@@ -82,13 +85,14 @@ def fit(model: Model, training: Any, validation: Any = None, *overrides: str) ->
         raise InputError(
             "Call fit(a halfstep.Model, training data, validation data or None, 'key=value', ...)."
         )
-    with messages_on_console():
+    with messages_on_console(), borrowed(model):
         request = read_fit_request(parse_arguments(overrides))
         splits = {"train": training, "val": [] if validation is None else validation}
         return _result(run_training(request, CustomTask(model, SampleDataset(splits))))
 
 
 @os_errors_explained()
+@as_guest()
 def load(weights: StrPath, *overrides: str) -> Predictor:
     """Load what `halfstep predict weights=` would, with keys such as `"device=cpu"`."""
     typed = parse_arguments([f"weights={os.fspath(weights)}", *overrides])

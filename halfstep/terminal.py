@@ -6,7 +6,7 @@ import re
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from rich.console import Console
@@ -66,6 +66,7 @@ class _ConsoleHandler(logging.Handler):
 def logging_to(handler: logging.Handler) -> Iterator[None]:
     """Send the package's log to `handler` within the block, then close the handler."""
     logger = logging.getLogger("halfstep")
+    level, propagates = logger.level, logger.propagate
     logger.setLevel(logging.DEBUG)
     logger.propagate = False
     handler.setFormatter(_MessageFormatter())
@@ -74,15 +75,22 @@ def logging_to(handler: logging.Handler) -> Iterator[None]:
         yield
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagates
         handler.close()
 
 
 @contextmanager
 def messages_on_console() -> Iterator[None]:
     """Print the package's log within the block. Debug messages go only to the log file."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        with suppress(OSError, ValueError):  # It is full or closed.
-            sys.stdout.reconfigure(errors="backslashreplace")
-    with logging_to(_ConsoleHandler(logging.INFO)):
+    with logging_to(_ConsoleHandler(logging.INFO)), ExitStack() as undo:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            undo.callback(_set_encoding_errors, sys.stdout, sys.stdout.errors)
+            _set_encoding_errors(sys.stdout, "backslashreplace")
         yield
     stderr.flush()  # A library's unwritten warning would make Python exit with status 120.
+
+
+def _set_encoding_errors(stream: io.TextIOWrapper, errors: str | None) -> None:
+    with suppress(OSError, ValueError):  # It is full or closed.
+        stream.reconfigure(errors=errors)

@@ -4,7 +4,7 @@ import math
 from typing import Literal
 
 from halfstep.config import schema
-from halfstep.config.models import Defaults
+from halfstep.config.models import FIT_MODEL, Defaults
 from halfstep.config.optimizers import OptimizerSettings
 from halfstep.config.schema import TrainConfig
 from halfstep.config.validation import with_defaults
@@ -75,11 +75,12 @@ def resolve_recipe(config: TrainConfig, train_images: int, world_size: int = 1) 
         "freeze.warmup_steps": min(warmup_steps, 100),
         "freeze.until_epoch": epochs / 2 if config.freeze.name == "gradual" else None,
         "ema.horizon_steps": min(max(steps // 20, 2), 10_000),
-        # The statistics must forget their start, and follow the weights, well within the run.
-        "model.norm_momentum": round(min(max(40 / steps, 0.03), 0.2), 3),
         "evaluate_every_epochs": max(1, min(epochs // 20, 1_000 // (steps // epochs))),
         "log_every_steps": min(max(steps // 1_000, 1), 50),
     }
+    if config.model.name != FIT_MODEL:  # The caller's layers keep their own momenta.
+        # The statistics must forget their start, and follow the weights, well within the run.
+        defaults["model.norm_momentum"] = round(min(max(40 / steps, 0.03), 0.2), 3)
     return _resolve_optimizer(with_defaults(config, defaults), world_size)
 
 

@@ -15,6 +15,7 @@ from halfstep.engine.checkpoint.run_folder import RunFolder
 from halfstep.engine.checkpoint.saver import CheckpointSaver
 from halfstep.engine.contract import Batch
 from halfstep.engine.device import peak_memory_gib
+from halfstep.engine.guest import is_guest
 from halfstep.engine.logging.metrics_log import MetricsLog
 from halfstep.engine.logging.reporter import Reporter
 from halfstep.engine.logging.tracing import traced
@@ -48,7 +49,7 @@ class Trainer:
         earlier = read_summary(folder).get("resumed_at", [])
         self._resumed_at = [*(each for each in earlier if each < step), step] if step else []
         with ExitStack() as held:
-            stop = held.enter_context(StopRequest())
+            stop = held.enter_context(StopRequest(may_exit=not is_guest()))
             metrics_log = held.enter_context(self._begin()) if is_main else None
             reporter = Reporter(self.plan, self.progress, metrics_log, self.updater)
             loop = self._build_loop(reporter, stop)
