@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from halfstep.errors import InputError
+from halfstep.errors import InputError, first_line
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -38,20 +38,24 @@ def atomic_write(target: Path, suffix: str = PARTIAL_SUFFIX) -> Iterator[Path]:
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
-    """Turn a path that a user wrote into a Path, with a leading `~` or `~name` expanded."""
-    if "\0" in str(text):
-        raise InputError(f"{text}: is not a path, since it holds a null character.")
+    """Check a path that a user wrote, and expand a leading `~`. It does not have to exist."""
     path = Path(text)
-    first = path.parts[0] if path.parts and not str(text).startswith(".") else ""
-    if not first.startswith("~"):
-        return path
-    home = os.path.expanduser(first)  # noqa: PTH111 (It leaves an unknown user's name as it is.)
-    if home == first or (first != "~" and not Path(home).is_dir()):
-        raise InputError(
-            f"{text}: there is no home folder for {first}. For your own, write ~/NAME; for a name "
-            "that starts with a tilde, write ./~NAME."
-        )
-    return Path(home, *path.parts[1:])
+    if str(text).startswith("~"):
+        first, *rest = path.parts
+        home = os.path.expanduser(first)  # noqa: PTH111 (It keeps an unknown user's name.)
+        if home == first or (first != "~" and not Path(home).is_dir()):
+            raise InputError(
+                f"{text}: there is no home folder for {first}. For your own, write ~/NAME; for a "
+                "name that starts with a tilde, write ./~NAME."
+            )
+        path = Path(home, *rest)
+    try:
+        if os.name == "posix":  # Windows would refuse a pattern such as *.jpg.
+            with suppress(FileNotFoundError, NotADirectoryError):
+                path.stat()
+    except (OSError, ValueError) as error:
+        raise InputError(f"{text}: cannot be used ({first_line(error)}). Check the path.") from None
+    return path
 
 
 def cache_folder() -> Path:

@@ -1,6 +1,7 @@
 """`halfstep predict`: run a trained model on image files."""
 
 import glob
+import io
 import json
 import logging
 import os
@@ -10,7 +11,7 @@ from halfstep.config.tools import ModelRequest, PredictConfig
 from halfstep.data.image_files import IMAGE_SUFFIXES, read_image
 from halfstep.data.readers.file_index import image_files
 from halfstep.engine.checkpoint.run_files import make_output_folder
-from halfstep.errors import InputError, RunError, bulleted, first_line
+from halfstep.errors import InputError, RunError, bulleted, first_line, remedy_for
 from halfstep.files import user_path, write_text
 from halfstep.inference.loading import load_model
 from halfstep.inference.prediction import predict_images
@@ -45,7 +46,7 @@ def predict(config: PredictConfig, request: ModelRequest) -> int:
         write_text(folder / "predictions.json", f"[{lines}\n]\n")
     except OSError as error:
         raise RunError(
-            f"Cannot write to {folder} ({first_line(error)}). Choose another run_dir."
+            f"Cannot write to {folder} ({first_line(error)}). {remedy_for(error, folder)}"
         ) from None
 
     pictures = f", and pictures to {folder / _DRAWN_FOLDER}" if config.draw else ""
@@ -81,4 +82,7 @@ def _draw(source: Path, found: list[Prediction], classes: list[str], target: Pat
         target = target.with_name(f"{target.name}.jpg")
     target.parent.mkdir(parents=True, exist_ok=True)
     labels = [Label(each.label, classes.index(each.label), each.box, each.score) for each in found]
-    draw_labels(read_image(source), labels).save(target, quality=90)
+    encoded = io.BytesIO()  # Given a file, Pillow would not notice a write that was cut short.
+    kind = "PNG" if target.suffix.lower() == ".png" else "JPEG"
+    draw_labels(read_image(source), labels).save(encoded, kind, quality=90)
+    target.write_bytes(encoded.getvalue())
