@@ -16,6 +16,7 @@ seed: 0
 device: auto
 devices: 1
 compile: auto # on a GPU, for runs of at least 20,000 steps
+channels_last: auto # for built-in models; your own keeps its memory format
 deterministic: false
 evaluate_at_start: false
 plots: true

@@ -16,7 +16,6 @@ from halfstep.engine.accumulation import batch_length, split_microbatches
 from halfstep.engine.batch_norm import adapt_norms
 from halfstep.engine.buffers import BufferSnapshot
 from halfstep.engine.contract import Batch, Model
-from halfstep.engine.device import to_device
 from halfstep.engine.diagnosis import NonFinite, watch_layers
 from halfstep.engine.gradients import seed_generators
 from halfstep.engine.keep_fp32 import keep_in_fp32
@@ -72,8 +71,8 @@ class Auditor:
     def __init__(
         self, model: Model, batches: Sequence[Batch], device: torch.device, splits: int, seed: int
     ) -> None:
-        to_device(model.train(), device)
-        adapt_norms(model)
+        """The model must already be on the device."""
+        adapt_norms(model.train())
         self._model, self._batches, self._device = model, batches, device
         self._splits, self._seed = splits, seed
         self._buffers = BufferSnapshot(model)

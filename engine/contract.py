@@ -23,6 +23,8 @@ class Losses(NamedTuple):
 class Model(nn.Module, ABC):
     """A trainable model. Its forward pass may change only buffers, which can be rolled back."""
 
+    _channels_last = True  # whether images may be given to it in that memory format
+
     @abstractmethod
     def losses(self, batch: Batch) -> Losses:
         """Compute one micro-batch's losses. It runs under autocast; avoid host syncs in it."""

@@ -87,13 +87,14 @@ def set_up_device(device: torch.device, *, deterministic: bool) -> None:
     torch.backends.cudnn.benchmark = not deterministic
 
 
-def to_device(model: nn.Module, device: torch.device) -> None:
-    """Move a model to the device, and store its 2-D convolution weights channels-last."""
+def to_device(model: nn.Module, device: torch.device, *, channels_last: bool = True) -> None:
+    """Move a model to the device. Without `channels_last`, its weights keep their layout."""
     model.to(device)
+    vars(model)["_channels_last"] = channels_last
     if device.type == "cpu":
         adapt_convolutions(model)
     for weight in model.parameters():
-        if weight.ndim == 4:
+        if channels_last and weight.ndim == 4:
             weight.data = weight.data.to(memory_format=torch.channels_last)
 
 

@@ -69,7 +69,8 @@ class Detector(Model):
 
     def look(self, batch: Batch) -> Any:
         """The original name of `forward_batch`. Subclasses may still call or override it."""
-        return self(to_network_input(batch["images"], batch.get("colour_maps")))
+        pixels = to_network_input(batch["images"], batch.get("colour_maps"))
+        return self(pixels if self._channels_last else pixels.contiguous())
 
     def losses(self, batch: Batch) -> Losses:
         return self.compare(self.forward_batch(batch), batch["boxes"], batch["labels"])

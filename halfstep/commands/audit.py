@@ -12,7 +12,7 @@ from halfstep.engine.auditing import FP16_MAX, Auditor, Pass, Setting
 from halfstep.engine.checkpoint.format import Checkpoint
 from halfstep.engine.checkpoint.run_folder import RunFolder
 from halfstep.engine.checkpoint.weight_sources import read_weights
-from halfstep.engine.device import choose_device
+from halfstep.engine.device import choose_device, to_device
 from halfstep.engine.precision import supports_bf16
 from halfstep.errors import InputError
 from halfstep.files import user_path
@@ -35,6 +35,7 @@ def audit(request: TrainRequest) -> int:
     # A run's latest batches are the ones that may have failed.
     steps = range(max(0, step - _BATCHES), max(step, _BATCHES))
     batches = list(load_batches(setup.data.training, steps, workers=0, device=device))
+    to_device(setup.model, device, channels_last=config.channels_last)
     auditor = Auditor(setup.model, batches, device, config.accumulation.steps, config.seed)
     kept = tuple(config.precision.keep_fp32)
     current = Setting("fp16", kept, scale)

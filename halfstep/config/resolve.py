@@ -4,10 +4,10 @@ import math
 from typing import Literal
 
 from halfstep.config import schema
-from halfstep.config.models import FIT_MODEL, Defaults
+from halfstep.config.models import BUILT_IN_MODELS, FIT_MODEL, Defaults
 from halfstep.config.optimizers import OptimizerSettings
 from halfstep.config.schema import TrainConfig
-from halfstep.config.validation import with_defaults
+from halfstep.config.validation import with_defaults, with_values
 from halfstep.errors import InputError
 
 _WEIGHT_DECAY = {"sgd": 0.0005, "adamw": 0.05}  # as in their YAML files, for when SAM wraps them
@@ -50,6 +50,7 @@ class ResolvedConfig(TrainConfig):
     log_every_steps: int
     workers: int
     compile: Literal["reduce-overhead"] | bool
+    channels_last: bool
 
 
 def model_defaults(config: TrainConfig) -> Defaults:
@@ -81,6 +82,8 @@ def resolve_recipe(config: TrainConfig, train_images: int, world_size: int = 1) 
     if config.model.name != FIT_MODEL:  # The caller's layers keep their own momenta.
         # The statistics must forget their start, and follow the weights, well within the run.
         defaults["model.norm_momentum"] = round(min(max(40 / steps, 0.03), 0.2), 3)
+    if config.channels_last == "auto":  # A user's code may call `view`, which needs its layout.
+        config = with_values(config, {"channels_last": config.model.name in BUILT_IN_MODELS})
     return _resolve_optimizer(with_defaults(config, defaults), world_size)
 
 

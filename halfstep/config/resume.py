@@ -22,7 +22,7 @@ FREE = (
 APPLIED = (
     *("epochs", "device", "precision", "accumulation", "freeze", "compile", "deterministic"),
     *("optimizer", "schedule", "ema.horizon_steps", "evaluate_every_epochs", "data.augment"),
-    "evaluate_at_start",
+    *("evaluate_at_start", "channels_last"),
 )
 REFUSED = {
     "model": "the saved weights belong to the saved model",
@@ -41,7 +41,7 @@ _AUTOMATIC = (
     *("optimizer.lr", "schedule.warmup_steps", "freeze.warmup_steps", "ema.horizon_steps"),
     *("evaluate_every_epochs", "log_every_steps", "workers", "data.cache", "model"),
     *("optimizer.base", "optimizer.weight_decay", "optimizer.perturbations"),
-    *("data.augment.blur", "data.centre_crop", "data.resize", "compile"),
+    *("data.augment.blur", "data.centre_crop", "data.resize", "compile", "channels_last"),
 )
 _NOT_CARRIED = {"stop_after": None, "run_dir": None, "data.accept_changes": False}
 _IGNORED = ("weights", "weights_part")

@@ -148,6 +148,8 @@ class TrainConfig(Section):
     """Data loader workers per process. Null: up to 8 for a GPU, none for a CPU."""
     compile: Literal["auto", "reduce-overhead"] | bool = "auto"
     """torch.compile: true, false, reduce-overhead (CUDA graphs), or auto (GPU, 20,000+ steps)."""
+    channels_last: Literal["auto"] | bool = True
+    """Run convolutions channels-last: faster, but `view` may fail. auto: built-in models only."""
     plots: bool = True
     """Draw plots/ and report.html when the run ends."""
     profile: bool = False

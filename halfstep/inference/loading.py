@@ -48,7 +48,7 @@ def load_model(options: UsesModel, request: ModelRequest) -> LoadedModel[Any]:
 
     device = choose_device(options.device)
     set_up_device(device, deterministic=False)
-    to_device(model.eval(), device)
+    to_device(model.eval(), device, channels_last=bool(config.channels_last))
     if options.precision != "fp32":
         keep_in_fp32(model, config.precision.keep_fp32, device)
     precision = Precision(choose_precision(options.precision, device), device)

@@ -64,7 +64,7 @@ def build_updater(
     # TF32 is one switch for the whole backward pass, so it cannot spare the layers kept in fp32.
     tf32 = config.precision.tf32 and not config.precision.keep_fp32
     precision = Precision(config.precision.name, device, tf32)
-    to_device(model, device)
+    to_device(model, device, channels_last=config.channels_last)
     keep_in_fp32(model, config.precision.keep_fp32, device)
     if config.model.norm_momentum is not None:
         batch_norm.set_momentum(model, config.model.norm_momentum)

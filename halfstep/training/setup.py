@@ -58,7 +58,9 @@ def set_up_run(
     fingerprint = dataset.fingerprint()
     metadata |= {"classes": dataset.classes, "train_images": samples, "fingerprint": fingerprint}
 
-    torch.manual_seed(resolved.seed)
+    torch.default_generator.manual_seed(resolved.seed)  # torch.manual_seed would reach every GPU.
+    if resolved.device != "cpu":
+        torch.cuda.manual_seed(resolved.seed)
     model, report = task.build_model(resolved, dataset.classes), []
     warnings: list[str] = []
     if weights:

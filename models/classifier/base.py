@@ -22,7 +22,8 @@ class ImageClassifier(Model):
 
     def logits(self, images: Tensor) -> Tensor:
         """Map (N, H, W, 3) uint8 images to (N, classes) fp32 logits."""
-        logits: Tensor = self(to_network_input(images))
+        pixels = to_network_input(images)
+        logits: Tensor = self(pixels if self._channels_last else pixels.contiguous())
         return logits.float()
 
     def compare(self, logits: Tensor, labels: Tensor) -> Losses:
