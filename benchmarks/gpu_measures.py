@@ -46,7 +46,7 @@ def faster_rcnn(bench: Bench) -> Iterator[Row]:
     root, steps = write_shapes(bench.new_folder(), bench.pick(320, 8)), bench.pick(40, 3)
     keys = _keys(bench, "model=faster_rcnn", f"data.root={root}", "image_size=1088", "batch_size=8")
     if bench.quick:
-        keys += ["model.backbone=resnet18", "model.width=4", "model.anchor_sizes=[16]"]
+        keys += ["model.backbone=resnet18", "model.width=4", "model.anchor_sizes=[4,8,16,32]"]
         keys += ["model.train_proposals=8", "model.sampled_rois=8"]
     yield pace_row(
         "Faster R-CNN, fp16 / torchvision's in the plain AMP loop",

@@ -64,15 +64,18 @@ def _copied_ahead(batches: Iterable[Loaded], device: torch.device) -> Iterator[L
 
     def send(batch: Loaded) -> tuple[Loaded, torch.cuda.Event]:
         if not isinstance(batch, Exception):
+            # Counts are only logged, and reading them back from the GPU would be a host sync.
+            names = [name for name in batch if not name.startswith("counts/")]
             with torch.cuda.stream(side):
-                batch = {name: each.to(device, non_blocking=True) for name, each in batch.items()}
+                batch = batch | {name: batch[name].to(device, non_blocking=True) for name in names}
         return batch, side.record_event()
 
     for (batch, arrival), _ in pairwise(chain(map(send, batches), [send({})])):
         main = torch.cuda.current_stream(device)
         main.wait_event(arrival)
         for tensor in () if isinstance(batch, Exception) else batch.values():
-            tensor.record_stream(main)  # or its memory could be reused while it is still read
+            if tensor.is_cuda:
+                tensor.record_stream(main)  # or its memory could be reused while it is still read
         yield batch
 
 

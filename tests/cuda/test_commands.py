@@ -26,7 +26,7 @@ from tests.support import (
 
 HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 ON_DEVICE = ("train", *TINY_RUN, "device=cuda")
-RARELY_LOGGED = "log_every_steps=50"  # A detector's logged update also reads its batch's counts.
+ALWAYS_LOGGED = "log_every_steps=1"  # Logging must not wait for the device either.
 
 
 def run_commands(*commands):
@@ -92,7 +92,7 @@ def test_a_run_from_start_to_export(halfstep, family, precision, optimizer):
 
 def test_yolov3_trains_stops_resumes_and_predicts_on_its_tuned_path(halfstep):
     data, images = write_data("yolov3")
-    keys = ("model=yolov3", "precision=fp16", data, "workers=2", "batch_size=2", RARELY_LOGGED)
+    keys = ("model=yolov3", "precision=fp16", data, "workers=2", "batch_size=2", ALWAYS_LOGGED)
     # A retry and an evaluation would read results too.
     keys += ("precision.loss_scale.initial=1", "evaluate_every_epochs=3")
     *training, _, _ = simulate(
@@ -130,7 +130,7 @@ RECIPES = [
 def three_updates(family, precision, *keys):
     # A low loss scale, since a retry reads its result again.
     keys += (f"precision={precision}", "precision.loss_scale.initial=1", "evaluate_at_start=false")
-    return (*ON_DEVICE, *FAMILIES[family], *keys, RARELY_LOGGED, "workers=0", "stop_after=3")
+    return (*ON_DEVICE, *FAMILIES[family], *keys, ALWAYS_LOGGED, "workers=0", "stop_after=3")
 
 
 def test_an_update_waits_for_the_device_once_and_convolves_in_half(halfstep):
