@@ -4,15 +4,16 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from halfstep.config.section import Count, Fraction, NonNegative, Section, Text
+from halfstep.config.section import Fraction, Section, Text
 
+_Images = Annotated[int, Field(ge=1, le=10**6)]
 UpToHalf = Annotated[float, Field(ge=0, le=0.5)]
 
 
 class Generated(Section):
-    train_images: Count = 400
+    train_images: _Images = 400
     """Training images in the built-in, generated data."""
-    val_images: Count = 100
+    val_images: _Images = 100
     """Validation images in the built-in, generated data."""
 
 
@@ -47,7 +48,7 @@ class DataBase(Section):
     """The fraction held out for validation from a dataset that has no validation split."""
     cache: bool | None = None
     """Keep the resized images in memory. Null: if they fit data.cache_gib."""
-    cache_gib: NonNegative = 4
+    cache_gib: Annotated[float, Field(ge=0)] = 4
     """The memory budget for resized images."""
     skip_bad: bool = False
     """Leave out, and count, images whose file or labels are broken, instead of stopping."""

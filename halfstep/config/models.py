@@ -4,7 +4,16 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag
 
-from halfstep.config.section import BelowOne, Count, Fraction, ImageSize, Positive, Section, Text
+from halfstep.config.section import (
+    BelowOne,
+    Count,
+    Fraction,
+    ImageSize,
+    Positive,
+    Section,
+    SmallCount,
+    Text,
+)
 
 FIT_MODEL = "fit"  # `model.name` in a run of `halfstep.fit`
 
@@ -12,6 +21,11 @@ ResNetName = Literal[
     "resnet18", "resnet34", "resnet50", "resnet101", "resnet152",
     "wide_resnet50_2", "wide_resnet101_2",
 ]  # fmt: skip
+
+
+def _digits(value: Any) -> Any:
+    """A Literal does not convert text, as other numeric types do."""
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
 
 
 class LearningRates(Section):
@@ -34,7 +48,7 @@ class Defaults(Section):
     """The default epochs."""
     backbone: Text | None = None
     """The default model.backbone."""
-    width: Count = 64
+    width: Annotated[int, Field(ge=1, le=512)] = 64
     """The default model.width."""
 
 
@@ -113,7 +127,7 @@ class FasterRcnnSettings(DetectorOnBackbone):
     """Set by the group."""
     backbone: ResNetName | None = None
     """The backbone network. Null: that of the run in `weights`, or else the model's default."""
-    finest_stride: Annotated[Literal[4, 8], BeforeValidator(int)] | None = None
+    finest_stride: Annotated[Literal[4, 8], BeforeValidator(_digits)] | None = None
     """Faster R-CNN: the FPN's finest stride. Null: 8 for resnet18 or 34 below 512 px, else 4."""
     anchor_sizes: list[Positive] | None = None
     """In pixels: seven for SSD, one per FPN level for Faster R-CNN. Null: chosen from the data."""
@@ -139,11 +153,11 @@ class ClassifierSettings(EncoderBase):
 
 class MocoSettings(EncoderBase):
     name: Literal["moco"]
-    version: Annotated[Literal[1, 2], BeforeValidator(int)] | None = None
+    version: Annotated[Literal[1, 2], BeforeValidator(_digits)] | None = None
     """MoCo: 1 has a linear head, and 2 an MLP head and blur. Null: 1 up to 64 px, else 2."""
-    dimensions: Count = 128
+    dimensions: SmallCount = 128
     """MoCo: the size of the projection head's output."""
-    queue_size: Count | None = None
+    queue_size: Annotated[int, Field(ge=1, le=2**22)] | None = None
     """MoCo: the number of negatives. Null: up to a quarter of the images, at most 65,536."""
     key_momentum: Fraction | None = None
     """MoCo: the key encoder's momentum. Null: 0.99, or 0.999 from 100,000 steps."""

@@ -6,12 +6,13 @@ from pydantic import Field, model_validator
 
 from halfstep.config.section import (
     BelowOne,
-    Count,
     CountOrZero,
     Fraction,
+    Limit,
     NonNegative,
     Positive,
     Section,
+    SmallCount,
 )
 
 
@@ -24,7 +25,7 @@ class OptimizerSettings(Section):
     """SAM: the radius of the weight perturbation."""
     perturb: Literal["batch", "micro_batch"] = "batch"
     """SAM: perturb once per batch, or once per micro_batch (the paper's m-sharpness)."""
-    perturbations: Count | None = None
+    perturbations: SmallCount | None = None
     """SAM: perturbations per update. Null: 1, or one per micro-batch at the start of the run."""
     lr: Positive | None = None
     """The peak learning rate. Null: the one that model.lr gives for this optimizer."""
@@ -36,7 +37,7 @@ class OptimizerSettings(Section):
     """SGD: use Nesterov momentum."""
     beta2: BelowOne = 0.99
     """AdamW's second beta."""
-    clip_norm: Positive | None = 10
+    clip_norm: Limit | None = 10
     """Clip the gradient to this norm. Null: no clipping."""
 
     @property

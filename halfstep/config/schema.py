@@ -17,12 +17,16 @@ from halfstep.config.section import (
     Count,
     CountOrZero,
     Device,
+    Devices,
     ImageSize,
+    Limit,
     NonNegative,
     Patterns,
     Positive,
     Section,
+    SmallCount,
     Text,
+    Workers,
 )
 from halfstep.config.targets import TARGET, without_targets
 
@@ -49,7 +53,7 @@ class PrecisionSettings(Section):
 
 
 class AccumulationSettings(Section):
-    steps: Count | None = 1
+    steps: SmallCount | None = 1
     """The number of micro-batches that each process splits its part of a batch into."""
     auto: bool = False
     """Double the number of micro-batches whenever memory runs out."""
@@ -90,7 +94,7 @@ class CheckpointSettings(Section):
     """Save every this many steps."""
     every_epochs: Count | Literal["auto"] | None = None
     """Save every this many epochs. auto: at each evaluation."""
-    every_minutes: Positive | None = None
+    every_minutes: Limit | None = None
     """Save when this many minutes have passed since the last save."""
     keep: CountOrZero = 2
     """How many step-N.pt files to keep, besides last.pt."""
@@ -142,9 +146,9 @@ class TrainConfig(Section):
     """Steps between logged rows. Null: about 1,000 rows per run, at most 50 steps apart."""
     device: Device = "auto"
     """auto, cpu, cuda or cuda:N."""
-    devices: Count = 1
+    devices: Devices = 1
     """How many processes to start on this machine, one per GPU. Each batch is split among them."""
-    workers: CountOrZero | None = None
+    workers: Workers | None = None
     """Data loader workers per process. Null: up to 8 for a GPU, none for a CPU."""
     compile: Literal["auto", "reduce-overhead"] | bool = "auto"
     """torch.compile: true, false, reduce-overhead (CUDA graphs), or auto (GPU, 20,000+ steps)."""

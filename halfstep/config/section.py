@@ -7,10 +7,16 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.fields import FieldInfo
 
-Count = Annotated[int, Field(ge=1)]
-CountOrZero = Annotated[int, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
+_MAX_FLOAT = 3.4e38  # fp32's largest value, beyond which kernels refuse a number
+
+Count = Annotated[int, Field(ge=1, lt=2**63)]
+CountOrZero = Annotated[int, Field(ge=0, lt=2**63)]
+SmallCount = Annotated[int, Field(ge=1, le=2**16)]  # where each unit costs time or memory
+Devices = Annotated[int, Field(ge=1, le=256)]
+Workers = Annotated[int, Field(ge=0, le=1024)]
+Positive = Annotated[float, Field(gt=0, le=_MAX_FLOAT)]
+NonNegative = Annotated[float, Field(ge=0, le=_MAX_FLOAT)]
+Limit = Annotated[float, Field(gt=0)]  # only compared with, so that any size works
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 ImageSize = Annotated[int, Field(ge=1, le=8192)]

@@ -7,7 +7,16 @@ from halfstep.config.arguments import parse_arguments, parse_values
 from halfstep.config.datasets import DetectionData
 from halfstep.config.groups import compose_tree, parse_choices
 from halfstep.config.schema import PrecisionChoice, TrainConfig
-from halfstep.config.section import Count, CountOrZero, Device, Fraction, ImageSize, Section, Text
+from halfstep.config.section import (
+    Count,
+    Device,
+    Devices,
+    Fraction,
+    ImageSize,
+    Section,
+    Text,
+    Workers,
+)
 from halfstep.config.validation import S, Tree, set_key, validate
 from halfstep.errors import InputError
 from halfstep.files import user_path
@@ -47,9 +56,9 @@ class PredictConfig(RunsBatches):
 class EvalConfig(RunsBatches):
     split: Text | None = None
     """train, val or test. Null: val, or all of a dataset that has one split."""
-    workers: CountOrZero = 0
+    workers: Workers = 0
     """Data loader workers per process."""
-    devices: Count = 1
+    devices: Devices = 1
     """How many processes to start on this machine, one per GPU. The images are split among them."""
 
 
