@@ -16,12 +16,13 @@ if not (_package / "engine").is_dir():
     __path__.append(str(_package.parent))
 
 if TYPE_CHECKING:
-    from halfstep.api import Predictor, Result, fit, load, train
+    from halfstep.api import Predictor, Result, fit, load, train, verify
     from halfstep.engine.contract import Losses, Model
     from halfstep.errors import InputError, RunError
     from halfstep.models.classifier.base import ImageClassifier
     from halfstep.models.detector import Detector
     from halfstep.tasks.base import Prediction
+    from halfstep.verification.results import Verification
 
 __all__ = [
     "Detector",
@@ -33,14 +34,17 @@ __all__ = [
     "Predictor",
     "Result",
     "RunError",
+    "Verification",
     "fit",
     "load",
     "train",
+    "verify",
 ]
 _MODULES = {
     "Detector": "models.detector",
     "ImageClassifier": "models.classifier.base",
     "Prediction": "tasks.base",
+    "Verification": "verification.results",
     **dict.fromkeys(("Losses", "Model"), "engine.contract"),
     **dict.fromkeys(("InputError", "RunError"), "errors"),
 }

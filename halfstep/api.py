@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from PIL import Image
 
 from halfstep.config.arguments import parse_arguments
-from halfstep.config.request import read_fit_request, read_request
+from halfstep.config.request import TrainRequest, read_fit_request, read_request
 from halfstep.config.tools import UsesModel, read_tool_config
 from halfstep.engine.checkpoint.run_files import read_summary
 from halfstep.engine.contract import Model
@@ -21,6 +21,8 @@ from halfstep.tasks.base import LoadedModel, Prediction
 from halfstep.tasks.custom import CustomTask, SampleDataset
 from halfstep.terminal import messages_on_console
 from halfstep.training.run import RunResult, run_training
+from halfstep.verification.results import Verification
+from halfstep.verification.run import copy_of, run_verification
 
 StrPath = str | os.PathLike[str]
 
@@ -81,14 +83,29 @@ def fit(model: Model, training: Any, validation: Any = None, *overrides: str) ->
 
     `overrides` are `halfstep train`'s, less `model`, `data` and `devices`.
     """
+    with messages_on_console():
+        request, task = _read_fit_arguments(model, training, validation, overrides)
+        with borrowed(model):
+            return _result(run_training(request, task))
+
+
+@as_guest()
+def verify(model: Model, training: Any, validation: Any = None, *overrides: str) -> Verification:
+    """Check, on copies of the model, that `fit` with these arguments keeps its guarantees."""
+    with messages_on_console():
+        request, task = _read_fit_arguments(model, training, validation, overrides)
+        return run_verification(request, lambda: replace(task, model=copy_of(task.model)))
+
+
+def _read_fit_arguments(
+    model: Model, training: Any, validation: Any, overrides: Sequence[str]
+) -> tuple[TrainRequest, CustomTask]:
     if not isinstance(model, Model) or isinstance(validation, str):
         raise InputError(
             "Call fit(a halfstep.Model, training data, validation data or None, 'key=value', ...)."
         )
-    with messages_on_console(), borrowed(model):
-        request = read_fit_request(parse_arguments(overrides))
-        splits = {"train": training, "val": [] if validation is None else validation}
-        return _result(run_training(request, CustomTask(model, SampleDataset(splits))))
+    splits = {"train": training, "val": [] if validation is None else validation}
+    return read_fit_request(parse_arguments(overrides)), CustomTask(model, SampleDataset(splits))
 
 
 @os_errors_explained()

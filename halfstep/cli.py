@@ -93,6 +93,9 @@ _COMMANDS = {
     "audit": _Command(
         "audit", "Find the layers that fp16 or bf16 harms", TrainConfig, _read_training
     ),
+    "verify": _Command(
+        "verify", "Check that a model and its data train exactly", TrainConfig, _read_training
+    ),
     "compare": _Command("compare", "Set runs side by side", CompareConfig, read_compare_arguments),
 }
 _MULTIRUN = {"-m", "--multirun"}

@@ -55,9 +55,11 @@ def test_the_public_names():
         "Predictor",
         "Result",
         "RunError",
+        "Verification",
         "fit",
         "load",
         "train",
+        "verify",
     ]
     assert all(getattr(api, name).__doc__ for name in api.__all__)
 

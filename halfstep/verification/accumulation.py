@@ -1,0 +1,174 @@
+"""Whether a batch that is split in two gives the whole batch's losses and gradient."""
+
+import copy
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.utils import get_total_norm
+
+from halfstep.engine.accumulation import batch_length, split_microbatches
+from halfstep.engine.contract import Batch, Model
+from halfstep.engine.gradients import seed_generators
+from halfstep.engine.precision import Precision
+from halfstep.verification.constant_draws import ConstantDraws
+from halfstep.verification.digests import Digests, differing, digests
+from halfstep.verification.results import Check, listed
+
+_SAMPLES = 4  # or up to 7, so that the batch divides evenly
+_TOLERANCE = 1e-3  # Rounding gives about 1e-6.
+_JITTER = 1e-6  # A model that ranks or thresholds may turn this much rounding into a jump.
+_NOISE_PASSES, _NOISE_MARGIN = 6, 3
+_COUNT, _GRADIENT = "averaged_over", "the gradient"
+
+
+class Sums(NamedTuple):
+    """What one micro-batch adds to an update."""
+
+    losses: dict[str, float]
+    samples: float  # `averaged_over`
+    gradients: list[Tensor]
+    buffers: Digests
+
+
+@dataclass(frozen=True)
+class Passes:
+    """Runs micro-batches in fp32, without the batch statistics that the guarantee leaves aside.
+
+    Each runs on a new copy of the model, so that a fault of another kind does not show here.
+    """
+
+    model: Model
+    device: torch.device
+    draws_constants: bool = True
+
+    def run(self, batch: Batch, seed: int = 0, jitter: float = 0) -> Sums:
+        model, precision = copy.deepcopy(self.model).train(), Precision("fp32", self.device)
+        for module in model.modules():
+            if isinstance(module, _BatchNorm):
+                self._use_running_statistics(module)
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        seed_generators(self.device, seed)
+        for weight in weights if jitter else ():
+            weight.data *= 1 + jitter * torch.randn_like(weight)
+        with ConstantDraws() if self.draws_constants else nullcontext():  # type: ignore[no-untyped-call]
+            with precision.autocast():
+                losses = model.losses(copy.deepcopy(batch))
+            precision.backward(
+                torch.stack([each.float() for each in losses.sums.values()]).sum(), 1
+            )
+        return Sums(
+            {name: each.item() for name, each in losses.sums.items()},
+            float(losses.averaged_over),
+            [torch.zeros_like(each) if each.grad is None else each.grad for each in weights],
+            digests(model.named_buffers()),
+        )
+
+    def _use_running_statistics(self, norm: _BatchNorm) -> None:
+        norm.training = False
+        if norm.running_mean is None:
+            norm.running_mean = torch.zeros(norm.num_features, device=self.device)
+            norm.running_var = torch.ones(norm.num_features, device=self.device)
+
+
+def few_samples(batch: Batch, device: torch.device) -> Batch:
+    return split_microbatches(batch, max(1, batch_length(batch) // _SAMPLES), device)[0]
+
+
+def check_accumulation(passes: Passes, batch: Batch) -> Check:
+    if batch_length(batch) < 2:
+        return Check("skip", "A batch of one sample is never split.")
+    whole = passes.run(batch)
+    if not 0 < get_total_norm(whole.gradients) < math.inf:  # Constants may mask out every target.
+        passes = replace(passes, draws_constants=False)
+        whole = passes.run(batch)
+    if not 0 < get_total_norm(whole.gradients) < math.inf:
+        return Check("skip", "Without batch statistics, the gradient is zero or not finite.")
+
+    halves = list(split_microbatches(batch, 2, passes.device).values())
+    parts = [passes.run(half) for half in halves]
+    errors = _errors(parts, whole)
+    split = (
+        f"{batch_length(batch)} samples split {' + '.join(str(batch_length(h)) for h in halves)}"
+    )
+    same = f"{split} give the whole batch's gradient"
+    if all(error <= _TOLERANCE for error in errors.values()):
+        return Check("pass", f"{same}, to {errors[_GRADIENT]:.0e}.")
+    allowed = _allowed_errors(passes, batch, whole)
+    wrong = [name for name, error in errors.items() if not error <= allowed[name]]
+    if not wrong:
+        return Check("pass", f"{same}, to within its own noise of {allowed[_GRADIENT]:.0e}.")
+    return _explain(wrong, f"{split} are {errors[wrong[0]]:.1%} off in", parts, whole)
+
+
+def _errors(parts: Sequence[Sums], whole: Sums) -> dict[str, float]:
+    """Return the relative error of the parts' total: in each loss, the count and the gradient."""
+
+    def relative(total: float, expected: float) -> float:
+        return abs(total - expected) / (abs(expected) or 1)
+
+    errors = {
+        name: relative(sum(part.losses.get(name, 0) for part in parts), expected)
+        for name, expected in whole.losses.items()
+    }
+    errors[_COUNT] = relative(sum(part.samples for part in parts), whole.samples)
+    by_weight = zip(whole.gradients, *(part.gradients for part in parts), strict=True)
+    gaps = [(sum(added) - expected).norm() for expected, *added in by_weight]
+    errors[_GRADIENT] = (get_total_norm(gaps) / get_total_norm(whole.gradients)).item()
+    return errors
+
+
+def _allowed_errors(passes: Passes, batch: Batch, whole: Sums) -> dict[str, float]:
+    """Measure how far the whole batch is from itself, through rounding and other random draws."""
+    allowed = dict.fromkeys([*whole.losses, _COUNT, _GRADIENT], _TOLERANCE)
+    for seed in range(1, 1 + _NOISE_PASSES):
+        for name, error in _errors([passes.run(batch, seed, _JITTER)], whole).items():
+            allowed[name] = max(allowed[name], _NOISE_MARGIN * error)
+    return allowed
+
+
+def _explain(wrong: list[str], finding: str, parts: Sequence[Sums], whole: Sums) -> Check:
+    names = [f"the '{name}' loss" if name in whole.losses else name for name in wrong]
+    finding = f"{finding} {names[0]}."
+    means = [
+        f"'{name}'"
+        for name in wrong
+        if name in whole.losses
+        and _is_mean(whole.losses[name], [part.losses.get(name, 0) for part in parts])
+    ]
+    if means:
+        return Check(
+            "FAIL",
+            finding,
+            f"the loss {listed(means)} is a mean, or does not grow with the batch.",
+            'return sums, as reduction="sum" does, and their count as averaged_over. Multiply a '
+            "mean, or a penalty on the weights, by that count.",
+        )
+    if wrong[0] == _COUNT:
+        return Check(
+            "FAIL",
+            finding,
+            "averaged_over is not a count that adds up over micro-batches.",
+            "give the number of samples or targets in the micro-batch, even if it is 0.",
+        )
+    if statistics := differing(whole.buffers, parts[0].buffers):
+        return Check("skip", f"The losses depend on batch statistics, in {listed(statistics)}.")
+    return Check(
+        "FAIL",
+        finding,
+        "a sample's loss depends on the rest of its micro-batch, as with in-batch negatives or a "
+        "loss that is divided by something other than averaged_over.",
+        "make each loss a sum of per-sample terms; fit's loss= gives their plain mean. If samples "
+        "must meet, keep accumulation=none and one device.",
+    )
+
+
+def _is_mean(whole: float, parts: Sequence[float]) -> bool:
+    """A mean lies among its parts' values, whereas a sum lies beyond them all."""
+    slack = 0.1 * abs(whole)
+    return min(parts) - slack <= whole <= max(parts) + slack
