@@ -88,11 +88,19 @@ def _score(outputs: list[Any], evaluator: Evaluator[Any]) -> Evaluation:
         return _UNSCORED
     if not is_scored(evaluation := evaluator.result(outputs)):
         return _UNSCORED
-    metrics = {name: value for name, value in evaluation.metrics.items() if math.isfinite(value)}
+    metrics = _finite(evaluation.metrics)
+    per_class = {
+        name: kept for name, each in evaluation.per_class.items() if (kept := _finite(each))
+    }
     if left_out := [name for name in evaluation.metrics if name not in metrics]:
         log.warning(f"These metrics are not finite, and are left out: {', '.join(left_out)}.")
     has_first = next(iter(evaluation.metrics), None) in metrics
-    return evaluation._replace(metrics=metrics, picks_best=evaluation.picks_best and has_first)
+    picks_best = evaluation.picks_best and has_first
+    return evaluation._replace(metrics=metrics, per_class=per_class, picks_best=picks_best)
+
+
+def _finite(scores: dict[str, float]) -> dict[str, float]:
+    return {name: value for name, value in scores.items() if math.isfinite(value)}
 
 
 def gather_outputs(

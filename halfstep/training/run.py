@@ -1,14 +1,17 @@
 """From what was typed to a finished run."""
 
 import logging
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from halfstep.config.request import TrainRequest
 from halfstep.engine.checkpoint.run_files import make_output_folder
+from halfstep.engine.device import is_out_of_memory
 from halfstep.engine.distributed.processes import is_launched, process_group
+from halfstep.errors import InputError, first_line
 from halfstep.streams import stdout
 from halfstep.tasks.base import Task
 from halfstep.terminal import logging_to
@@ -47,12 +50,15 @@ def run_training(request: TrainRequest, task: Task[Any, Any] | None = None) -> R
             return RunResult(launch(arguments, config.devices, config.device), path)
 
         # 3. Resolve the config, and build the model, its data and the engine's objects.
-        setup = processes.run_on_all(partial(set_up_run, config, start.checkpoint, processes, task))
-        plan = build_plan(setup.config, setup.order)
-        progress = processes.run_on_all(partial(restore_progress, start, setup, plan))
-        updater = processes.run_on_all(
-            partial(build_updater, setup.config, setup.model, plan, start.checkpoint, processes)
-        )
+        with _refused_if_too_large():
+            setup = processes.run_on_all(
+                partial(set_up_run, config, start.checkpoint, processes, task)
+            )
+            plan = build_plan(setup.config, setup.order)
+            progress = processes.run_on_all(partial(restore_progress, start, setup, plan))
+            updater = processes.run_on_all(
+                partial(build_updater, setup.config, setup.model, plan, start.checkpoint, processes)
+            )
 
         # 4. Only now claim a new run's folder, so that bad input leaves nothing behind.
         folder = start.folder or processes.run_on_main(partial(claim_folder, config, locks))
@@ -67,3 +73,16 @@ def run_training(request: TrainRequest, task: Task[Any, Any] | None = None) -> R
 
         # 5. Train.
         return RunResult(Trainer(setup, folder, updater, plan, progress).train(), folder.path)
+
+
+@contextmanager
+def _refused_if_too_large() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"The model and its data do not fit in memory ({first_line(error)}). Lower image_size "
+            "or the model's own sizes, such as model.queue_size, or set data.cache=false."
+        ) from None

@@ -1,0 +1,134 @@
+"""Every key of every command, given a hostile value, ends in a result or in exit status 2.
+
+The keys come from the schemas. Each gets a seeded sample of the values, or with
+HALFSTEP_ALL_VALUES=1 all of them, which takes some minutes.
+"""
+
+import io
+import json
+import os
+import random
+import resource
+import signal
+import traceback
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+
+import pytest
+import torch
+
+from halfstep.cli import _COMMANDS, main
+from halfstep.config.arguments import parse_arguments
+from halfstep.config.request import read_config
+from halfstep.config.schema import TrainConfig
+from halfstep.config.section import keys_of
+from halfstep.config.validation import flatten
+from tests.forked import forked, result_of
+from tests.small_models import FAMILIES
+from tests.support import TINY_RUN, write_voc
+
+VALUES = (
+    *("", "null", "true", "0", "-1", "nan", "1e-320", "1e30", "1e308", "1000000000", "9" * 18),
+    *("9" * 400, "x" * 300, "~no-such-user/x", "${nope}", "é\x1b[2J*(", "[", "[]", "[1]"),
+    *("[1e308]", "[[1e30,1e30]]", "{a:1}", "[{parts:[head],until_epoch:1e308}]"),
+)
+REPORTED = {
+    "freeze.until_epoch": "1e308",
+    "model.version": "[1]",
+    "model.queue_size": "1000000000",
+    "accumulation.steps": "1000000000",
+}
+SHORT = (
+    *(*TINY_RUN, "epochs=1", "batch_size=2", "stop_after=2", "evaluate_at_start=false"),
+    *("data.generated.train_images=4", "data.generated.val_images=2"),
+)
+# Groups under which a section's keys take effect.
+ENABLING = {
+    "freeze": ("freeze=gradual",),
+    "optimizer": ("optimizer=sam",),
+    "precision": ("precision=fp16",),
+    "schedule": ("schedule=step",),
+}
+TOOLS = {
+    "check": ("data.root=voc",),
+    "eval": ("weights=trained",),
+    "predict": ("weights=trained", "source=voc/JPEGImages/img0.jpg"),
+    "export": ("weights=trained", "format=safetensors", "out=model.safetensors"),
+    "compare": ("trained",),
+}
+_SECONDS_OF_CPU, _MEMORY = 30, 6 * 2**30
+
+
+def train_cases():
+    """Each key with the first family that has it, or else with the first of all."""
+    families = [FAMILIES[n] for n in ("classifier", "moco", "yolov3_tiny", "ssd", "faster_rcnn")]
+    trees = [read_config(parse_arguments([*SHORT, *each])).to_tree() for each in families]
+    owned = [dict(flatten(tree)) for tree in trees]
+    for key in keys_of(TrainConfig):
+        family = next((f for f, keys in zip(families, owned) if key in keys), families[0])  # noqa: B905
+        yield key, (*SHORT, *family, *ENABLING.get(key.partition(".")[0], ()))
+
+
+def cases(command):
+    if command == "train":
+        return list(train_cases())
+    schema = _COMMANDS[command].schema
+    if schema is TrainConfig:  # These read their keys as `train` does, so a sample is enough.
+        return random.Random(command).sample(list(train_cases()), 6)
+    keys = list(keys_of(schema))
+    if "weights" in keys:  # These also take the model's and the data's keys.
+        borrowed = [key for key in keys_of(TrainConfig) if key.startswith(("model.", "data."))]
+        keys += random.Random(command).sample(borrowed, 12)
+    return [(key, TOOLS[command]) for key in keys]
+
+
+def outcome(arguments):
+    """None for a result or exit status 2, and otherwise what went wrong."""
+    printed = io.StringIO()
+    signal.setitimer(signal.ITIMER_PROF, _SECONDS_OF_CPU)
+    try:
+        with redirect_stdout(printed), redirect_stderr(printed):
+            status = main(arguments)
+    except Exception:
+        return traceback.format_exc(limit=-3)
+    # A valid number, such as a huge rate, may make training diverge, which is a result too.
+    has_diverged = status == 1 and any(s in printed.getvalue() for s in ("finite", "FAIL"))
+    return None if status in (0, 2) or has_diverged else printed.getvalue()[-400:]
+
+
+def try_values(command):
+    def spins(*_):
+        raise TimeoutError("It spins.")
+
+    signal.signal(signal.SIGPROF, spins)
+    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY, _MEMORY))  # A missed bound spares the host.
+    failures = {}
+    for key, base in cases(command):
+        values = random.Random(f"{command} {key}").sample(VALUES, 2)
+        values += [REPORTED[key]] if key in REPORTED else []
+        for value in VALUES if os.environ.get("HALFSTEP_ALL_VALUES") else values:
+            if failure := outcome([command, *base, f"{key}={value}"]):
+                failures[f"{key}={value[:40]}"] = failure
+    Path("failures.json").write_text(json.dumps(failures))
+
+
+@pytest.mark.parametrize("command", _COMMANDS)
+def test_a_hostile_value_gets_a_result_or_exit_2(halfstep, command):
+    if command in TOOLS:
+        halfstep("train", *SHORT, f"data.root={write_voc('voc', count=5)}", "run_dir=trained")
+    with forked(try_values, command) as process:
+        result = result_of(process, seconds=3600)
+    assert result.status == 0, result.err
+    failures = json.loads(Path("failures.json").read_text())
+    assert not failures, "\n".join(f"{case}\n{failure}" for case, failure in failures.items())
+
+
+@pytest.mark.parametrize("key", REPORTED)
+def test_a_value_out_of_bounds_is_named(halfstep, key):
+    keys = (*FAMILIES["moco"], "freeze=backbone", f"{key}={REPORTED[key]}")
+    assert key in halfstep.train(*keys, status=2).err
+
+
+def test_a_model_too_large_for_memory_is_refused(halfstep, monkeypatch):
+    monkeypatch.setattr("torch.randn", lambda *_: torch.empty(2**50))
+    assert "do not fit in memory" in halfstep.train(*FAMILIES["moco"], status=2).err
