@@ -62,6 +62,8 @@ def os_errors_explained() -> Iterator[None]:
         if error.errno is None:  # A library raised it, and not the system.
             raise
         kind = InputError if error.filename and error.errno in _BAD_PATH else RunError
-        remedy = remedy_for(error, error.filename or "the output folder")
-        has_remedy = error.filename or error.errno in _NO_ROOM
-        raise kind(f"{first_line(error)}. {remedy if has_remedy else ''}".strip()) from error
+        if error.filename or error.errno in _NO_ROOM:
+            remedy = remedy_for(error, error.filename or "the output folder")
+        else:  # On a full disk, for one, `tempfile` finds no folder that it can use.
+            remedy = "Check the working folder, the disk and this process's limits."
+        raise kind(f"{first_line(error)}. {remedy}") from error

@@ -111,7 +111,9 @@ def test_a_deleted_run_folder_is_named_and_the_work_is_kept(halfstep, monkeypatc
     assert "space" not in result.out + result.err
     halfstep.resume("run")
     assert_identical(checkpoint_of("run")["model"], checkpoint_of("unbroken")["model"])
-    assert summary_of("run")["best_step"] == checkpoint_of("run", "best.pt")["step"]
+    assert (
+        summary_of("run")["best_step"] == CheckpointFolder(Path("run/checkpoints")).read_best()[0]
+    )
 
 
 def test_an_export_never_replaces_a_source_or_a_runs_file(halfstep, run):
