@@ -9,8 +9,9 @@ from PIL import Image
 
 from halfstep.data.canvas import Canvas, Pixels
 from halfstep.data.colour import draw_colour_map
-from halfstep.data.dataset import Split
+from halfstep.data.dataset import CROWD, Objects, Split
 from halfstep.data.fitted_images import FittedImages
+from halfstep.data.own_datasets import FreshSamples
 
 _MIN_VISIBLE_FRACTION = 0.25  # A box with less of its area left is dropped.
 
@@ -43,6 +44,7 @@ class Augmenter:
     split: Split
     images: FittedImages
     settings: Augmentation
+    fresh: FreshSamples | None = None  # If given, it supplies the images and their objects.
 
     def sample(self, index: int, rng: np.random.Generator, canvas: Canvas) -> Sample:
         """Draw an image on the canvas, alone or in a mosaic. All randomness is from `rng`."""
@@ -64,12 +66,12 @@ class Augmenter:
 
         boxes, labels, visible = [], [], []
         for member, window, pinned_point in pieces:
-            image, whole = self._flip_and_scale(member, rng, canvas)
+            image, whole, own_labels = self._flip_and_scale(member, rng, canvas)
             origin = np.floor(pin - pinned_point * image.shape[1::-1]).astype(np.int64)
             _paste(pixels, image, origin, window)
             clipped = (whole + np.tile(origin, 2)).clip(window[[0, 1, 0, 1]], window[[2, 3, 2, 3]])
             boxes.append(clipped.astype(np.float32))
-            labels.append(self.split.targets(member).labels)
+            labels.append(own_labels)
             visible.append(_area(clipped) > _MIN_VISIBLE_FRACTION * _area(whole))
 
         kept = np.concatenate(visible)
@@ -81,25 +83,36 @@ class Augmenter:
 
     def _flip_and_scale(
         self, index: int, rng: np.random.Generator, canvas: Canvas
-    ) -> tuple[Pixels, NDArray[np.float32]]:
-        image = self.images[index]
+    ) -> tuple[Pixels, NDArray[np.float32], NDArray[np.int64]]:
+        image, original_size, scales, objects = self._fitted(index, rng)
         fitted = np.array(image.shape[1::-1])
         factor = (1 + self.settings.scale) ** rng.uniform(-1, 1)
-        width, height = size = np.maximum(
-            1, np.round(canvas.fit(self.split.sizes[index]) * factor)
-        ).astype(np.int64)
+        width, height = size = np.maximum(1, np.round(canvas.fit(original_size) * factor)).astype(
+            np.int64
+        )
         if (size != fitted).any():
             resized = Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR)
             image = np.asarray(resized)
-        scale = self.images.scales[index] * size / fitted
-        boxes = (self.split.targets(index).boxes * np.tile(scale, 2)).astype(np.float32)
+        scale = scales * size / fitted
+        boxes = (objects.boxes * np.tile(scale, 2)).astype(np.float32)
         if rng.random() < self.settings.flip:
             image = image[:, ::-1]
             boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
         if rng.random() < self.settings.flip_vertical:
             image = image[::-1]
             boxes[:, [1, 3]] = height - boxes[:, [3, 1]]
-        return image, boxes
+        return image, boxes, objects.labels
+
+    def _fitted(
+        self, index: int, rng: np.random.Generator
+    ) -> tuple[Pixels, NDArray[np.int64], NDArray[np.float32], Objects]:
+        """The image, its original size, its pixels per original pixel, and its objects."""
+        if self.fresh is None:
+            split, images = self.split, self.images
+            return images[index], split.sizes[index], images.scales[index], split.targets(index)
+        ((image, objects),) = self.fresh.draw(index, int(rng.integers(2**32)))
+        trained_on = objects.select(objects.kinds != CROWD)
+        return np.asarray(image), np.array(image.size), np.ones(2, np.float32), trained_on
 
 
 def _paste(

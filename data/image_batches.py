@@ -7,12 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor
 
 from halfstep.data.canvas import Canvas
 from halfstep.data.dataset import ImageSplit
 from halfstep.data.fitted_images import FittedImages
 from halfstep.data.order import Order
+from halfstep.data.own_datasets import FreshSamples
 from halfstep.data.rendering import COLOUR_OPERATIONS, render
 from halfstep.data.views import (
     BLUR,
@@ -37,6 +39,7 @@ class StoredImages:
         self.split = split
         self._fitted = FittedImages(split.images, split.sizes, Canvas(side, side, "stretch"))
         self.total_bytes = self._fitted.total_bytes
+        self.side = side
         self._shape = (len(split), side, side, 3)
         self._resident: Tensor | None = None
 
@@ -64,27 +67,47 @@ class AugmentedViews:
     settings: ViewAugmentation
     image_size: int
     views_per_image: int
+    fresh: FreshSamples | None = None  # If given, it supplies each view's image and label.
 
     def __getitem__(self, step: int) -> dict[str, Tensor]:
         indices = self.order.indices(step)
         if not len(indices):
             return {}
+        if self.fresh:
+            request, sizes = self._draw(self.fresh, step)
+        else:
+            request = self.stored.request(indices)
+            sizes = self.stored.split.sizes[indices].repeat(self.views_per_image, axis=0)
         uniforms = self.order.uniforms(step, self.views_per_image * UNIFORMS_PER_VIEW)
-        sizes = self.stored.split.sizes[indices].repeat(self.views_per_image, axis=0)
         views = draw_views(sizes, uniforms.reshape(-1, UNIFORMS_PER_VIEW), self.settings)
         by_image = torch.from_numpy(views).unflatten(0, (len(indices), self.views_per_image))
-        return self.stored.request(indices) | {"views": by_image}
+        return request | {"views": by_image}
 
     def finish(self, request: dict[str, Tensor], step: int) -> dict[str, Tensor]:
         """On the device: `images` (N, views, side, side, 3) uint8, `labels` and `indices` (N,)."""
-        stored, settings = self.stored.fetch(request), self.settings
+        settings, count = self.settings, self.views_per_image
+        sources = request["drawn"].unbind(1) if self.fresh else [self.stored.fetch(request)] * count
         rng, rendered = self.order.batch_generator(step), []
-        for views in request["views"].unbind(dim=1):
+        for stored, views in zip(sources, request["views"].unbind(dim=1), strict=True):
             operations = rng.permutation(COLOUR_OPERATIONS).tolist() if settings.jitter else []
             operations += [op for op, p in ((GREY, settings.grey), (BLUR, settings.blur)) if p]
             rendered.append(render(stored, views, self.image_size, operations))
         kept = {name: request[name] for name in ("labels", "indices")}
         return {"images": torch.stack(rendered, dim=1), **kept}
+
+    def _draw(self, fresh: FreshSamples, step: int) -> tuple[dict[str, Tensor], NDArray[np.int64]]:
+        """`drawn` is (N, views, side, side, 3). The (N × views, 2) sizes are before stretching."""
+        seeds, side = self.order.seeds(step), self.stored.side
+        drawn = [fresh.draw(index, seed, self.views_per_image) for index, seed in seeds.items()]
+        images = [image for views in drawn for image, _ in views]
+        squares = (each.resize((side, side), Image.Resampling.BILINEAR) for each in images)
+        pixels = np.stack([np.asarray(each) for each in squares])
+        request = {
+            "drawn": torch.from_numpy(pixels).unflatten(0, (len(seeds), -1)),
+            "labels": torch.tensor([max(0, views[0][1]) for views in drawn]),
+            "indices": torch.tensor(list(seeds)),
+        }
+        return request, np.array([each.size for each in images])
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,15 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from halfstep.engine.contract import Batch
+from halfstep.engine.contract import Batch, Packed
 from halfstep.engine.distributed.processes import SINGLE_PROCESS, Processes, SharedError
 from halfstep.shards import shard_start
 
@@ -39,6 +42,15 @@ class Accumulation:
 
 def batch_length(batch: Batch) -> int:
     return len(next(iter(batch.values()), ()))
+
+
+def unpacked(batch: Mapping[str, Tensor | Packed]) -> Any:
+    """A micro-batch as its model takes it. One that is packed whole has its own structure."""
+    values = {
+        name: each if isinstance(each, Tensor) else each.unpack() for name, each in batch.items()
+    }
+    first, *others = batch
+    return values if others or isinstance(batch[first], Tensor) else values[first]
 
 
 def split_microbatches(

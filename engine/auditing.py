@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
-from halfstep.engine.accumulation import batch_length, split_microbatches
+from halfstep.engine.accumulation import batch_length, split_microbatches, unpacked
 from halfstep.engine.batch_norm import adapt_norms
 from halfstep.engine.buffers import BufferSnapshot
 from halfstep.engine.contract import Batch, Model
@@ -127,8 +127,9 @@ class Auditor:
             for number, batch in enumerate(self._batches):
                 for index, part in split_microbatches(batch, self._splits, self._device).items():
                     seed_generators(self._device, self._seed, number, index)
+                    inputs = unpacked(part)
                     with precision.autocast():
-                        total = torch.stack(list(model.losses(part).sums.values())).sum()
+                        total = torch.stack(list(model.losses(inputs).sums.values())).sum()
                     if not found and not total.isfinite():
                         found.append(NonFinite("the loss"))
                     precision.backward(total, setting.scale / batch_length(batch))

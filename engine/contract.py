@@ -8,8 +8,15 @@ from torch import Tensor, nn
 
 # Every tensor has one row per sample, so that the engine can split any batch.
 # Tensors named "counts/..." are also summed over the batch and logged.
+# A user's batch of any other structure travels as one `Packed` value, in a tensor's place.
 Batch = dict[str, Tensor]
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]  # torch.compile, with its options
+
+
+class Packed(Protocol):
+    """Samples in any structure. Like a tensor, it has a length, and can be sliced and moved."""
+
+    def unpack(self) -> Any: ...
 
 
 class Losses(NamedTuple):
@@ -26,7 +33,7 @@ class Model(nn.Module, ABC):
     _channels_last = True  # whether images may be given to it in that memory format
 
     @abstractmethod
-    def losses(self, batch: Batch) -> Losses:
+    def losses(self, batch: Any) -> Losses:
         """Compute one micro-batch's losses. It runs under autocast; avoid host syncs in it."""
 
     def parts(self) -> dict[str, list[str]]:
@@ -39,9 +46,17 @@ class Model(nn.Module, ABC):
     def after_update(self, carried: list[Tensor]) -> None:
         """Called after each committed update, with the `carry` tensors in batch order."""
 
-    def metrics(self, batch: Batch) -> dict[str, Tensor]:
-        """Return per-sample values for `fit` to average. The first picks the best checkpoint."""
+    def metrics(self, batch: Any) -> dict[str, Tensor]:
+        """Return per-sample values to average. The first picks the best checkpoint."""
         return {}
+
+    def evaluation_step(self, batch: Any) -> Any:
+        """Return what `evaluation_metrics` needs from a validation batch, in evaluation mode."""
+        raise NotImplementedError
+
+    def evaluation_metrics(self, outputs: list[Any]) -> dict[str, float]:
+        """Score the whole split from every step's output. The first picks the best checkpoint."""
+        raise NotImplementedError
 
     def class_rows(self, classes: Sequence[str]) -> dict[str, list[Hashable]]:
         """For each tensor whose size depends on the classes, give every row a unique label.

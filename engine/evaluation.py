@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from halfstep.engine.accumulation import split_microbatches
+from halfstep.engine.accumulation import split_microbatches, unpacked
 from halfstep.engine.contract import Batch, Evaluation, Evaluator, Model
 from halfstep.engine.distributed.processes import Processes
 from halfstep.engine.finite import NonFiniteOutputError, finite_outputs
@@ -57,10 +57,10 @@ def collect_outputs(
     outputs = {}
     for number, batch in batches:
         seed_generators(precision.device, seed, number)  # The loss may draw random samples.
-        parts = split_microbatches(batch, splits, precision.device)
+        parts = list(map(unpacked, split_microbatches(batch, splits, precision.device).values()))
         try:
             with precision.autocast(), finite_outputs(model):
-                outputs[number] = [evaluator.evaluate_batch(model, part) for part in parts.values()]
+                outputs[number] = [evaluator.evaluate_batch(model, part) for part in parts]
         except (
             NonFiniteOutputError
         ):  # It is passed on as a value, so that every process learns of it.

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halfstep.engine.accumulation import Accumulation, MicroBatches, split_microbatches
+from halfstep.engine.accumulation import Accumulation, MicroBatches, split_microbatches, unpacked
 from halfstep.engine.buffers import BufferSnapshot
 from halfstep.engine.contract import Batch, Losses
 from halfstep.engine.device import is_out_of_memory, release_memory
@@ -68,8 +68,9 @@ class Gradients:
         def accumulate(parts: MicroBatches, running: PassTotals) -> None:
             for index, part in parts.items():
                 seed_generators(self.precision.device, self.seed, step, index)
+                inputs = unpacked(part)
                 with self.timings.measure("forward"), self.precision.autocast():
-                    losses = losses_of(part)
+                    losses = losses_of(inputs)
                 with self.timings.measure("backward"):
                     # Raw sums overflow fp16. The batch size stands in until the count is known.
                     self.precision.backward(running.add(losses), scale / self.batch_size)

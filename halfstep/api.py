@@ -4,13 +4,16 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from PIL import Image
+from torch import nn
 
 from halfstep.config.arguments import parse_arguments
 from halfstep.config.request import TrainRequest, read_fit_request, read_request
 from halfstep.config.tools import UsesModel, read_tool_config
+from halfstep.data.collation import CollateFn
+from halfstep.data.sample_batches import check_map_style
 from halfstep.engine.checkpoint.run_files import read_summary
 from halfstep.engine.contract import Model
 from halfstep.engine.guest import as_guest, borrowed
@@ -19,6 +22,7 @@ from halfstep.inference.loading import load_model
 from halfstep.inference.prediction import predict_images
 from halfstep.tasks.base import LoadedModel, Prediction
 from halfstep.tasks.custom import CustomTask, SampleDataset
+from halfstep.tasks.plain_module import LossFn, ModuleWithLoss
 from halfstep.terminal import messages_on_console
 from halfstep.training.run import RunResult, run_training
 from halfstep.verification.results import Verification
@@ -78,34 +82,42 @@ def train(*overrides: str) -> Result:
 
 
 @as_guest()
-def fit(model: Model, training: Any, validation: Any = None, *overrides: str) -> Result:
-    """Train your own model, in place, on map-style datasets whose samples are dicts of tensors.
+def fit(
+    model: nn.Module,
+    training: Any,
+    validation: Any = None,
+    *overrides: str,
+    loss: LossFn | None = None,
+    collate_fn: CollateFn | None = None,
+) -> Result:
+    """Train your own model, in place, on map-style datasets.
 
-    `overrides` are `halfstep train`'s, less `model`, `data` and `devices`.
+    `model` is a `halfstep.Model`, or any `nn.Module` with `loss=`, which gets its outputs and the
+    targets. `overrides` are `halfstep train`'s, less `model`, `data` and `devices`.
     """
     with messages_on_console():
-        request, task = _read_fit_arguments(model, training, validation, overrides)
+        request, task = _read_fit_arguments(
+            model, training, validation, overrides, loss, collate_fn
+        )
         with borrowed(model):
             return _result(run_training(request, task))
 
 
 @as_guest()
-def verify(model: Model, training: Any, validation: Any = None, *overrides: str) -> Verification:
+def verify(
+    model: nn.Module,
+    training: Any,
+    validation: Any = None,
+    *overrides: str,
+    loss: LossFn | None = None,
+    collate_fn: CollateFn | None = None,
+) -> Verification:
     """Check, on copies of the model, that `fit` with these arguments keeps its guarantees."""
     with messages_on_console():
-        request, task = _read_fit_arguments(model, training, validation, overrides)
-        return run_verification(request, lambda: replace(task, model=copy_of(task.model)))
-
-
-def _read_fit_arguments(
-    model: Model, training: Any, validation: Any, overrides: Sequence[str]
-) -> tuple[TrainRequest, CustomTask]:
-    if not isinstance(model, Model) or isinstance(validation, str):
-        raise InputError(
-            "Call fit(a halfstep.Model, training data, validation data or None, 'key=value', ...)."
+        request, task = _read_fit_arguments(
+            model, training, validation, overrides, loss, collate_fn
         )
-    splits = {"train": training, "val": [] if validation is None else validation}
-    return read_fit_request(parse_arguments(overrides)), CustomTask(model, SampleDataset(splits))
+        return run_verification(request, lambda: replace(task, model=copy_of(task.model)))
 
 
 @os_errors_explained()
@@ -114,6 +126,35 @@ def load(weights: StrPath, *overrides: str) -> Predictor:
     """Load what `halfstep predict weights=` would, with keys such as `"device=cpu"`."""
     typed = parse_arguments([f"weights={os.fspath(weights)}", *overrides])
     return Predictor(load_model(*read_tool_config(typed, UsesModel)))
+
+
+def _read_fit_arguments(
+    model: nn.Module,
+    training: Any,
+    validation: Any,
+    overrides: Sequence[str],
+    loss: LossFn | None,
+    collate_fn: CollateFn | None,
+) -> tuple[TrainRequest, CustomTask]:
+    """Check `fit`'s arguments, and turn them into what a run is started from."""
+    has_keys = all(isinstance(each, str) for each in overrides) and not isinstance(validation, str)
+    if not isinstance(model, nn.Module) or not has_keys:
+        raise InputError(
+            "Call fit(an nn.Module, training data, validation data or None, 'key=value', ...)."
+        )
+    if isinstance(model, Model) == (loss is not None):
+        raise InputError(
+            "Give either a halfstep.Model, which has its own `losses`, or a plain nn.Module with "
+            "loss=, such as loss=nn.CrossEntropyLoss()."
+        )
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise InputError("The model has no weight that requires a gradient, so nothing can train.")
+    validation = [] if validation is None else validation
+    check_map_style(training, "training")
+    check_map_style(validation, "validation")
+    trained = cast(Model, model) if loss is None else ModuleWithLoss(model, loss)
+    task = CustomTask(trained, SampleDataset({"train": training, "val": validation}), collate_fn)
+    return read_fit_request(parse_arguments(overrides)), task
 
 
 def _result(run: RunResult) -> Result:

@@ -1,6 +1,9 @@
 # The dataset at data.root, or generated shapes if there is none.
 name: detection
 root: null
+train: null # or your own dataset, as {_target_: ...}, in place of root
+val: null
+transform: null
 format: auto
 resize: null # letterbox, unless a darknet cfg has letter_box=0
 val_fraction: 0.2 # held out if the dataset has no validation split

@@ -1,6 +1,9 @@
 # The class folders or unlabelled images at data.root, or generated textures if there is none.
 name: images
 root: null
+train: null # or your own dataset, as {_target_: ...}, in place of root
+val: null
+transform: null
 val_fraction: 0.2 # held out if the dataset has no validation split
 skip_bad: false
 accept_changes: false

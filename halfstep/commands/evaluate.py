@@ -56,7 +56,8 @@ def evaluate(config: EvalConfig, request: ModelRequest) -> int:
 def _prepare(loaded: LoadedModel[Any], config: EvalConfig, request: ModelRequest) -> EvaluationData:
     # A run's own data is split as the run split it. Other data is taken as it is.
     names_other_data = {"data.root", "data.annotations"} & request.values.keys()
-    is_own = bool(loaded.weights.checkpoint) and not names_other_data
+    has_only_val = loaded.config.data.is_own and not loaded.config.data.train
+    is_own = bool(loaded.weights.checkpoint) and not (names_other_data or has_only_val)
     if not is_own and loaded.config.data.is_generated:
         raise InputError("data.root is needed: the dataset to score the model on.")
     task = loaded.task

@@ -1,13 +1,16 @@
 """The `data` keys."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Discriminator, Field, Tag, model_validator
 
 from halfstep.config.section import Fraction, Section, Text
 
 _Images = Annotated[int, Field(ge=1, le=10**6)]
 UpToHalf = Annotated[float, Field(ge=0, le=0.5)]
+
+_DOWNLOADED = ("cifar10", "cifar100", "fashion_mnist")
+BUILT_IN_DATA = ("detection", "images", *_DOWNLOADED)
 
 
 class Generated(Section):
@@ -42,8 +45,16 @@ class DetectionAugment(Augment):
 
 
 class DataBase(Section):
+    name: Text
+    """Set by the group."""
     root: Text | None = None
     """The dataset's folder, or its YAML, .data or COCO file. Null: the built-in, generated data."""
+    train: dict[str, Any] | None = None
+    """Your own map-style dataset to train on, as a `_target_` and its arguments."""
+    val: dict[str, Any] | None = None
+    """Your own map-style dataset to evaluate on, as a `_target_` and its arguments."""
+    transform: dict[str, Any] | None = None
+    """A torchvision or albumentations transform of each training sample, as a `_target_`."""
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """The fraction held out for validation from a dataset that has no validation split."""
     cache: bool | None = None
@@ -56,10 +67,32 @@ class DataBase(Section):
     """Resume although the dataset's content has changed. It applies to that one resume."""
     generated: Generated = Generated()
 
+    @property
+    def is_own(self) -> bool:
+        return self.train is not None or self.val is not None
+
+    @property
+    def draws_samples(self) -> bool:
+        """Whether a user's code makes each training sample, which may differ in every epoch."""
+        return self.is_own or self.transform is not None
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        for key in ("train", "val", "transform"):
+            if (part := getattr(self, key)) is not None and "_target_" not in part:
+                raise ValueError(f"data.{key}._target_ is needed: its class, as module.Name")
+        has_files = getattr(self, "annotations", None) or self.name in _DOWNLOADED
+        if self.is_own and has_files:
+            raise ValueError("data.train and data.val replace the chosen data, so drop one of them")
+        if self.name not in BUILT_IN_DATA and not (self.is_own or self.root or has_files):
+            raise ValueError(
+                f"data.name={self.name}: choose from {', '.join(BUILT_IN_DATA)}, or give your own "
+                "data its data.train or data.root"
+            )
+        return self
+
 
 class DetectionData(DataBase):
-    name: Literal["detection"]
-    """Set by the group."""
     images: Text | None = None
     """The images' folder, when it lies apart from the labels."""
     annotations: Text | None = None
@@ -79,8 +112,13 @@ class DetectionData(DataBase):
         return self
 
     @property
+    def kind(self) -> str:
+        """The built-in option whose reader applies."""
+        return "detection"
+
+    @property
     def is_generated(self) -> bool:
-        return not (self.root or self.annotations)
+        return not (self.root or self.annotations or self.is_own)
 
 
 class ImageAugment(Augment):
@@ -95,14 +133,35 @@ class ImageAugment(Augment):
 
 
 class ImageData(DataBase):
-    name: Literal["images", "cifar10", "cifar100", "fashion_mnist"]
     centre_crop: Annotated[float, Field(gt=0, le=1)] | None = None
     """Classifier, MoCo: evaluation's centre crop fraction. Null: 1 up to 64 px, else 0.875."""
     augment: ImageAugment = ImageAugment()
 
     @property
+    def kind(self) -> str:
+        """The built-in option whose reader applies."""
+        return self.name if self.name in _DOWNLOADED else "images"
+
+    @property
     def is_generated(self) -> bool:
-        return self.name == "images" and not self.root
+        return self.kind == "images" and not (self.root or self.is_own)
 
 
-DataSettings = Annotated[DetectionData | ImageData, Field(discriminator="name")]
+def has_boxes(data: Any) -> bool:
+    """A user's own data has a name of its own, so its keys tell which kind it is."""
+    if not isinstance(data, dict):
+        return isinstance(data, DetectionData)
+    if data.get("name") in BUILT_IN_DATA:
+        return bool(data["name"] == "detection")
+    return any(key in data for key in DetectionData.model_fields.keys() - ImageData.model_fields)
+
+
+def with_boxes(data: dict[str, Any]) -> dict[str, Any]:
+    """The same keys of a user's own data, which `has_boxes` then takes for detection data."""
+    return {"resize": "letterbox"} | data
+
+
+DataSettings = Annotated[
+    Annotated[DetectionData, Tag("DetectionData")] | Annotated[ImageData, Tag("ImageData")],
+    Discriminator(lambda data: "DetectionData" if has_boxes(data) else "ImageData"),
+]

@@ -1,5 +1,6 @@
 """What was typed after `halfstep train`, checked as far as it can be without any other file."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,10 @@ from halfstep.config.schema import TrainConfig
 from halfstep.config.validation import Tree, validate
 from halfstep.errors import InputError
 
-_NOT_FOR_FIT = ("model", "data", "experiment", "devices")
+_NOT_FOR_FIT = ("model", "data", "devices")
+_DATA_KEYS_FOR_FIT = ("accept_changes", "transform")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,8 @@ def read_config(typed: dict[str, str]) -> TrainConfig:
 
 
 def read_fit_request(typed: dict[str, str]) -> TrainRequest:
-    keys = (key for key in typed if key != "data.accept_changes")
+    allowed = tuple(f"data.{key}." for key in _DATA_KEYS_FOR_FIT)
+    keys = (key for key in typed if not f"{key}.".startswith(allowed))
     if unused := [key for key in keys if key.partition(".")[0] in _NOT_FOR_FIT]:
         raise InputError(
             f"{unused[0]}: does not apply to fit, which takes the model and the data as they are."
@@ -51,9 +56,24 @@ def read_fit_request(typed: dict[str, str]) -> TrainRequest:
     groups = compose_tree(choices, {})
     values = parse_values(typed, TrainConfig, list_groups(), groups)
     tree = compose_tree(choices, values)
-    groups["model"] = tree["model"] = {"name": FIT_MODEL}
+    usual = compose_tree({}, {})
+    for each in (groups, tree):
+        unused = _drop_what_fit_supplies(each, usual)
+    if unused:
+        log.warning(
+            f"These keys of the chosen YAML files do not apply to fit: {', '.join(unused)}."
+        )
     new_run = None if _names_a_run(values) else validate(tree, TrainConfig)
     return TrainRequest(typed, choices, groups, values, new_run)
+
+
+def _drop_what_fit_supplies(tree: Tree, usual: Tree) -> list[str]:
+    """Returns the sections that had been changed, as an experiment's file may do."""
+    kept = {key: tree["data"].get(key, usual["data"][key]) for key in _DATA_KEYS_FOR_FIT}
+    usual = usual | {"data": usual["data"] | kept}
+    changed = [key for key in _NOT_FOR_FIT if tree[key] != usual[key]]
+    tree.update(model={"name": FIT_MODEL}, data=usual["data"], devices=usual["devices"])
+    return changed
 
 
 def _names_a_run(values: dict[str, Any]) -> bool:

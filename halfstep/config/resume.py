@@ -23,6 +23,7 @@ APPLIED = (
     *("epochs", "device", "precision", "accumulation", "freeze", "compile", "deterministic"),
     *("optimizer", "schedule", "ema.horizon_steps", "evaluate_every_epochs", "data.augment"),
     *("evaluate_at_start", "channels_last"),
+    *("data.transform", "data.train", "data.val"),  # The fingerprint guards the datasets.
 )
 REFUSED = {
     "model": "the saved weights belong to the saved model",

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import Field, model_validator
 
-from halfstep.config.datasets import DataSettings
+from halfstep.config.datasets import BUILT_IN_DATA, DataSettings, has_boxes, with_boxes
 from halfstep.config.models import BUILT_IN_MODELS, ModelSettings
 from halfstep.config.optimizers import OptimizerSettings, ScheduleSettings
 from halfstep.config.section import (
@@ -169,7 +169,9 @@ class TrainConfig(Section):
         with suppress(KeyError, TypeError):
             model, data = tree["model"]["name"], tree["data"]["name"]
             takes_boxes = model not in ("classifier", "moco")
-            if model in BUILT_IN_MODELS and takes_boxes != (data == "detection"):
+            if model in BUILT_IN_MODELS and takes_boxes and data not in BUILT_IN_DATA:
+                return tree | {"data": with_boxes(tree["data"])}
+            if model in BUILT_IN_MODELS and takes_boxes != has_boxes(tree["data"]):
                 raise ValueError(f"data={data} does not suit model={model}. Leave data= out")
         return tree
 

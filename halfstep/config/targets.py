@@ -59,6 +59,19 @@ def bind(key: str, part: Section | Mapping[str, Any]) -> Callable[..., Any]:
     return bound
 
 
+def locate(key: str, name: str) -> Any:
+    """Import the class or function that is the `_target_` of the part at `key`."""
+    if not is_trusted(f"{key}.{TARGET}", name):
+        _allow_imports_from_working_folder(name)
+    try:
+        return resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"{key}.{TARGET}={name}: cannot be imported ({first_line(error)}). Run from the folder "
+            "that holds it."
+        ) from None
+
+
 def find_targets(tree: Any, key: str = "") -> dict[str, Any]:
     """Each `_target_` at any depth, by its dotted key. A list's entries are numbered."""
     return {f"{each}.{TARGET}": node[TARGET] for each, node in _nodes(tree, key)}
@@ -129,15 +142,7 @@ def _join(key: str, name: Any) -> str:
 def _check(key: str, node: dict[str, Any]) -> None:
     """Import the target, and refuse the keys that it does not take."""
     name = str(node[TARGET])
-    if not is_trusted(f"{key}.{TARGET}", name):
-        _allow_imports_from_working_folder(name)
-    try:
-        target = resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"{key}.{TARGET}={name}: cannot be imported ({first_line(error)}). Run from the folder "
-            "that holds it."
-        ) from None
+    target = locate(key, name)
     try:
         parameters = inspect.signature(target).parameters
     except (TypeError, ValueError):  # It is written in C, or Hydra will say it is not callable.

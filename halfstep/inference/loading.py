@@ -5,12 +5,13 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from halfstep.config.datasets import has_boxes
 from halfstep.config.groups import compose_tree
 from halfstep.config.resume import read_saved_config
 from halfstep.config.schema import TrainConfig
 from halfstep.config.targets import restore_targets
 from halfstep.config.tools import ModelRequest, UsesModel
-from halfstep.config.validation import set_key, validate, with_values
+from halfstep.config.validation import Tree, set_key, validate, with_values
 from halfstep.engine.checkpoint.format import Checkpoint
 from halfstep.engine.checkpoint.weight_sources import Weights, find_weights, read_weights
 from halfstep.engine.contract import Model
@@ -90,6 +91,16 @@ def _read_foreign_model(
     )
 
 
+def _forget_replaced_data(data: Tree, request: ModelRequest) -> None:
+    """Typed files replace the run's own datasets, and typed datasets replace its files."""
+    typed = {key.split(".")[1] for key in request.values if key.startswith("data.")}
+    if typed & {"root", "annotations"} and "data" not in request.typed:
+        data.update(train=None, val=None)
+    elif typed & {"train", "val"} and not (data.get("train") or data.get("val")):
+        data.update({key: None for key in ("root", "images", "annotations") if key in data})
+        data["name"] = "detection" if has_boxes(data) else "images"
+
+
 def _saved_config(
     source: str, checkpoint: Checkpoint, request: ModelRequest
 ) -> tuple[TrainConfig, Metadata]:
@@ -102,6 +113,7 @@ def _saved_config(
     if "data" in request.typed and request.groups["data"].get("name") != tree["data"]["name"]:
         tree["data"] = copy.deepcopy(request.groups["data"])
     restore_targets(tree, request.groups)
+    _forget_replaced_data(tree["data"], request)
     for key, value in request.values.items():
         set_key(tree, key, value)
     return validate(tree, TrainConfig), dict(checkpoint["data"])

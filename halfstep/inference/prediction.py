@@ -26,7 +26,7 @@ def predict_images(
     if not loaded.task.can_predict:
         raise InputError(
             f"{loaded.weights.origin}: {loaded.config.model.name} has no classes to predict. "
-            "Train a classifier on it: model=classifier freeze=backbone weights=RUN"
+            f"{loaded.task.prediction_hint}"
         )
     pairs = list(images.items())
     batches = (dict(pairs[at : at + batch_size]) for at in range(0, len(pairs), batch_size))

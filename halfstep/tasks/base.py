@@ -108,6 +108,7 @@ class Task(ABC, Generic[DatasetT, ModelT]):
 
     can_predict = False
     next_command = ""  # what to suggest doing with a finished run that cannot predict
+    prediction_hint = "Train a classifier on it: model=classifier freeze=backbone weights=RUN"
     evaluates_with_training_split = False
     brings_own_weights = False  # True if `build_model` may give a model that is already trained
 

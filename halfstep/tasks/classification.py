@@ -20,6 +20,7 @@ from halfstep.tasks import base
 from halfstep.tasks.base import EvaluationData, ExportSpec, LoadedModel, Plots, Prediction
 from halfstep.tasks.datasets import match_classes
 from halfstep.tasks.images import ImageTask, centre_views, export_metadata, store
+from halfstep.tasks.own_evaluation import built_in_outputs, with_own_evaluation
 from halfstep.tasks.user_model import build_user_model
 
 Loaded = LoadedModel[ImageClassifier]
@@ -29,6 +30,11 @@ class ClassificationTask(ImageTask[ImageClassifier]):
     can_predict = True
 
     def build_model(self, config: TrainConfig, classes: Sequence[str]) -> ImageClassifier:
+        if not classes and config.data.is_own:
+            raise InputError(
+                "A classifier needs samples of (image, label), with labels from 0 up, and the "
+                "data has images without one. model=moco needs no labels."
+            )
         if not classes:
             raise InputError(
                 f"data.root={config.data.root}: a classifier needs two or more class folders, and "
@@ -38,6 +44,13 @@ class ClassificationTask(ImageTask[ImageClassifier]):
         if isinstance(config.model, OwnSettings):
             return build_user_model(config.model, classes, ImageClassifier)
         return Classifier(classes, **config.model.arguments())
+
+    def training_data(
+        self, run: base.RunContext[ImageClassifier], dataset: ImageDataset
+    ) -> base.TaskData:
+        data = super().training_data(run, dataset)
+        evaluator = with_own_evaluation(run.model, data.validation.evaluator)
+        return data._replace(validation=data.validation._replace(evaluator=evaluator))
 
     def validation_data(
         self, config: ResolvedConfig, classes: list[str], train: StoredImages, val: StoredImages
@@ -53,12 +66,13 @@ class ClassificationTask(ImageTask[ImageClassifier]):
         known = np.flatnonzero(relabelled.labels >= 0).tolist()
         stored = store(loaded.config, dataset, relabelled)
         views = centre_views(loaded.config, [(stored, known)], batch_size)
-        return EvaluationData(views, AccuracyEvaluator(names), len(known))
+        evaluator = with_own_evaluation(loaded.model, AccuracyEvaluator(names))
+        return EvaluationData(views, evaluator, len(known))
 
     def plots(self, dataset: ImageDataset, batch: base.LoadBatch, outputs: list[Any]) -> Plots:
         from halfstep.visualization.task_plots import classification_plots  # a slow import
 
-        return classification_plots(dataset, batch, outputs)
+        return classification_plots(dataset, batch, built_in_outputs(outputs))
 
     def predict(
         self, loaded: Loaded, batch: Batch, min_score: float | None

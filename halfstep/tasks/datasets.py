@@ -19,12 +19,13 @@ from halfstep.data.textures import generate_textures
 from halfstep.errors import InputError
 from halfstep.files import cache_folder, user_path
 from halfstep.tasks.base import LoadedModel
+from halfstep.tasks.own_data import read_own_dataset
 
 log = logging.getLogger(__name__)
 
 DataT = TypeVar("DataT", bound=DetectionData | ImageData)
 
-# By `data.name`, the keys that name paths, and whether each must be a folder.
+# By `data.kind`, the keys that name paths, and whether each must be a folder.
 _PATH_KEYS = {
     "detection": {"root": False, "annotations": False, "names": False, "images": True},
     "images": {"root": True},
@@ -36,6 +37,8 @@ def read_detection_dataset(
     data: DetectionData, *, to_train: bool, decode: bool = False
 ) -> DetectionDataset:
     """`to_train` requires objects in the train and val splits. `decode` tries every image."""
+    if data.is_own:
+        return read_own_dataset(data, has_boxes=True, to_train=to_train)
     data = with_absolute_paths(data)
     if not (labels := data.annotations or data.root):
         return generate_shapes(data.generated.train_images, data.generated.val_images)
@@ -58,7 +61,9 @@ def read_detection_dataset(
 
 
 def read_image_dataset(data: ImageData, *, to_train: bool, decode: bool = False) -> ImageDataset:
-    if data.name != "images":
+    if data.is_own:
+        return read_own_dataset(data, has_boxes=False, to_train=to_train)
+    if data.kind != "images":
         return read_standard_set(data.name, user_path(data.root or cache_folder()))
     if not (root := with_absolute_paths(data).root):
         return generate_textures(data.generated.train_images, data.generated.val_images)
@@ -69,7 +74,7 @@ def read_image_dataset(data: ImageData, *, to_train: bool, decode: bool = False)
 def with_absolute_paths(data: DataT) -> DataT:
     """Check the paths, and make them absolute so that a resume works from any working folder."""
     absolute = {}
-    for key, must_be_folder in _PATH_KEYS.get(data.name, {}).items():
+    for key, must_be_folder in ({} if data.is_own else _PATH_KEYS.get(data.kind, {})).items():
         if not (text := getattr(data, key)):
             continue
         path = user_path(text)
@@ -85,6 +90,8 @@ def with_absolute_paths(data: DataT) -> DataT:
 
 
 def describe_storage(data: DataBase, total_bytes: int) -> str:
+    if data.draws_samples:
+        return "drawn anew at each use in training"
     return f"kept in memory ({total_bytes / 2**20:,.0f} MiB)" if data.cache else "read at each use"
 
 

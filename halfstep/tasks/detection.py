@@ -32,6 +32,8 @@ from halfstep.tasks.base import LoadedModel, Metadata, Plots, Prediction, RunCon
 from halfstep.tasks.box_warnings import box_sizes, size_warnings
 from halfstep.tasks.darknet_files import is_darknet_network, network_of
 from halfstep.tasks.datasets import describe_storage, match_classes, read_detection_dataset
+from halfstep.tasks.own_data import fresh_samples
+from halfstep.tasks.own_evaluation import built_in_outputs, with_own_evaluation
 from halfstep.tasks.user_model import build_user_model
 
 log = logging.getLogger(__name__)
@@ -97,11 +99,12 @@ class DetectionTask(base.Task[DetectionDataset, Detector]):
         config, model, metadata, order = run
         canvas = Canvas(**metadata["canvas"])
         train, val = _fit_images(dataset, canvas)
+        fresh = fresh_samples(config.data, dataset)
         if config.data.cache:
-            train.cache_in_memory()
-            val.cache_in_memory()
+            for each in [val] if fresh else [train, val]:
+                each.cache_in_memory()
         augmentation = Augmentation(**config.data.augment.model_dump())
-        augmenter = Augmenter(dataset.train, train, augmentation)
+        augmenter = Augmenter(dataset.train, train, augmentation, fresh)
         storage = describe_storage(config.data, train.total_bytes + val.total_bytes)
         warnings = _pretraining_hint(config, len(dataset.train))
         if not config.data.is_generated:
@@ -141,7 +144,7 @@ class DetectionTask(base.Task[DetectionDataset, Detector]):
             detection_plots,  # matplotlib is slow to import.
         )
 
-        return detection_plots(dataset, batch, outputs)
+        return detection_plots(dataset, batch, built_in_outputs(outputs))
 
     def input_metadata(self, config: TrainConfig, saved: Metadata, size: int | None) -> Metadata:
         canvas = Canvas(**saved["canvas"])
@@ -235,7 +238,7 @@ def _evaluation_data(
 ) -> base.EvaluationData:
     batches = ValidationBatches(images, batch_size, split)
     evaluator = DetectionEvaluator(split, classes, model.max_detections)
-    return base.EvaluationData(batches, evaluator, len(split))
+    return base.EvaluationData(batches, with_own_evaluation(model, evaluator), len(split))
 
 
 def _pretraining_hint(config: TrainConfig, images: int) -> list[str]:

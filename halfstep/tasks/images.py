@@ -19,6 +19,7 @@ from halfstep.engine.device import choose_device
 from halfstep.tasks import base
 from halfstep.tasks.base import EvaluationData, LoadedModel, Metadata, ModelT, TaskData
 from halfstep.tasks.datasets import describe_storage, read_image_dataset
+from halfstep.tasks.own_data import fresh_samples
 
 MAX_SMALL_IMAGE = 64  # Up to this size, defaults follow the CIFAR recipes instead of ImageNet's.
 
@@ -58,14 +59,15 @@ class ImageTask(base.Task[ImageDataset, ModelT]):
     def training_data(self, run: base.RunContext[ModelT], dataset: ImageDataset) -> TaskData:
         config = run.config
         train, val = (store(config, dataset, split) for split in (dataset.train, dataset.val))
+        fresh = fresh_samples(config.data, dataset)
         if config.data.cache:
-            train.cache_on(choose_device(config.device))
-            val.cache_on(choose_device(config.device))
+            for each in [val] if fresh else [train, val]:
+                each.cache_on(choose_device(config.device))
         size = image_size(config)
         augmentation = ViewAugmentation(**config.data.augment.model_dump())
         storage = describe_storage(config.data, train.total_bytes + val.total_bytes)
         return TaskData(
-            AugmentedViews(train, run.order, augmentation, size, self.views_per_image),
+            AugmentedViews(train, run.order, augmentation, size, self.views_per_image, fresh),
             self.validation_data(config, dataset.classes, train, val),
             summary={
                 "data": f"{dataset.description}\n"
@@ -75,7 +77,8 @@ class ImageTask(base.Task[ImageDataset, ModelT]):
         )
 
     def needs_workers(self, config: TrainConfig) -> bool:
-        return not config.data.cache  # Cached images are augmented on the device.
+        # Cached images are augmented on the device.
+        return config.data.draws_samples or not config.data.cache
 
     def has_static_shapes(self, config: TrainConfig) -> bool:
         return True

@@ -1,22 +1,47 @@
 """Building a model that halfstep does not ship, from the `_target_` that its user gave."""
 
+import inspect
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from halfstep.config.models import OwnSettings
-from halfstep.config.targets import instantiate
+from halfstep.config.targets import instantiate, locate, missing_targets_error
 from halfstep.engine.contract import Model
 from halfstep.errors import InputError
+from halfstep.models.classifier.base import ImageClassifier
+from halfstep.models.detector import Detector
 
 M = TypeVar("M", bound=Model)
 
 
+def kind_of_model(settings: OwnSettings) -> type[Model] | None:
+    """Which base class the `_target_` gives. None for a function that takes `classes`."""
+    target = _target(settings)
+    if not isinstance(target, type):
+        return None if _takes_classes(target, Detector) else Model  # type: ignore[type-abstract]
+    return next((kind for kind in (Detector, ImageClassifier) if issubclass(target, kind)), Model)
+
+
 def build_user_model(settings: OwnSettings, classes: Sequence[str], kind: type[M]) -> M:
-    has_own_classes = "classes" in (settings.model_extra or {})
-    model = instantiate("model", settings, **{} if has_own_classes else {"classes": list(classes)})
+    is_given = "classes" in (settings.model_extra or {})
+    wants_classes = not is_given and _takes_classes(_target(settings), kind)
+    model = instantiate("model", settings, **{"classes": list(classes)} if wants_classes else {})
     if not isinstance(model, kind):
         raise InputError(
             f"model._target_={settings.target}: must give a halfstep.{kind.__name__} for this kind "
-            "of data."
+            f"of data, not a {type(model).__name__}."
         )
     return model
+
+
+def _target(settings: OwnSettings) -> Any:
+    if settings.target is None:
+        raise missing_targets_error(["model._target_"], {"model": settings.name})
+    return locate("model", settings.target)
+
+
+def _takes_classes(target: Any, kind: type[Model]) -> bool:
+    """A plain `Model` has to name the argument. Others may also pass it on in `**kwargs`."""
+    parameters = inspect.signature(target).parameters if callable(target) else {}
+    takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+    return "classes" in parameters or (takes_any and kind is not Model)

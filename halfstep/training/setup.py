@@ -15,7 +15,7 @@ from halfstep.engine.contract import Model
 from halfstep.engine.device import choose_device, own_device_name, set_up_device, usable_cores
 from halfstep.engine.distributed.processes import SINGLE_PROCESS, Processes
 from halfstep.engine.precision import choose_precision
-from halfstep.tasks import task_for
+from halfstep.tasks import task_for, with_suitable_data
 from halfstep.tasks.base import Dataset, Metadata, RunContext, Task, TaskData
 from halfstep.tasks.datasets import with_absolute_paths
 from halfstep.tasks.initial_weights import read_initial_weights, resolve_backbone, start_from
@@ -44,6 +44,7 @@ def set_up_run(
     task: Task[Any, Any] | None = None,
 ) -> RunSetup:
     """A resumed run's config is resolved already, so it keeps its choices."""
+    config = with_suitable_data(config)
     task = task or task_for(config)
     config = _set_up_hardware(config)
     config, weights = (config, None) if resumed else read_initial_weights(config)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import get_total_norm
 
-from halfstep.engine.accumulation import batch_length, split_microbatches
+from halfstep.engine.accumulation import batch_length, split_microbatches, unpacked
 from halfstep.engine.contract import Batch, Model
 from halfstep.engine.gradients import seed_generators
 from halfstep.engine.precision import Precision
@@ -58,7 +58,7 @@ class Passes:
             weight.data *= 1 + jitter * torch.randn_like(weight)
         with ConstantDraws() if self.draws_constants else nullcontext():  # type: ignore[no-untyped-call]
             with precision.autocast():
-                losses = model.losses(copy.deepcopy(batch))
+                losses = model.losses(unpacked(copy.deepcopy(batch)))
             precision.backward(
                 torch.stack([each.float() for each in losses.sums.values()]).sum(), 1
             )

@@ -9,6 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from halfstep.engine.accumulation import unpacked
+from halfstep.engine.contract import Batch
+from halfstep.engine.gradients import seed_generators
+
 Digests = dict[str, int | None]  # None for a value that cannot be read
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
@@ -16,6 +20,13 @@ _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 def digests(named: Iterable[tuple[str, Any]]) -> Digests:
     return {name: _digest(value) for name, value in named}
+
+
+def batch_digests(batch: Batch) -> Digests:
+    """Cover what the model would be given, which a `collate_fn` may draw at random."""
+    seed_generators(torch.device("cpu"), 0)
+    given = unpacked(batch)
+    return digests(given.items() if isinstance(given, dict) else [("samples", given)])
 
 
 def differing(first: Digests, second: Digests) -> list[str]:

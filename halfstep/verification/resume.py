@@ -13,7 +13,7 @@ from halfstep.engine.checkpoint.format import Checkpoint
 from halfstep.engine.contract import Batch
 from halfstep.training.setup import RunSetup
 from halfstep.verification.accumulation import Passes, few_samples
-from halfstep.verification.digests import differing, digests
+from halfstep.verification.digests import batch_digests, differing, digests
 from halfstep.verification.reference import Reference
 from halfstep.verification.results import Check, listed
 from halfstep.verification.trial import UPDATES, Trial, blame_attributes, blame_outside_state
@@ -53,7 +53,7 @@ def _check_data(fresh: RunSetup, batches: Sequence[Batch], device: torch.device)
     steps = range(1, len(batches))
     loaded = list(load_batches(fresh.data.training, steps, workers=_WORKERS, device=device))
     for step, batch in zip(steps, loaded, strict=True):
-        if keys := differing(digests(batches[step].items()), digests(batch.items())):
+        if keys := differing(batch_digests(batches[step]), batch_digests(batch)):
             return Check(
                 "FAIL",
                 f"Loaded again by {_WORKERS} workers, batch {step + 1} has other {listed(keys)}.",

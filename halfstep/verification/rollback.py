@@ -5,7 +5,7 @@ import math
 from unittest.mock import patch
 
 from halfstep.engine.contract import Batch, Losses
-from halfstep.verification.digests import differing, digests, tensors_of
+from halfstep.verification.digests import batch_digests, differing, tensors_of
 from halfstep.verification.reference import Reference
 from halfstep.verification.results import Check, listed
 from halfstep.verification.trial import Trial, blame_attributes, blame_outside_state
@@ -40,7 +40,7 @@ def check_rollback(trial: Trial, batch: Batch, reference: Reference) -> Check:
     if not (wrong := differing(reference.first_state, trial.state())):
         return Check("pass", "An injected overflow leaves no trace, and its retry is exact.")
     finding = f"The retry after an injected overflow gives another {listed(wrong)}."
-    if written := differing(digests(batch.items()), digests(used.items())):
+    if written := differing(batch_digests(batch), batch_digests(used)):
         return Check(
             "FAIL",
             finding,

@@ -114,7 +114,7 @@ def test_fit_works_off_the_main_thread_with_no_validation():
 
 
 def test_fit_names_what_is_wrong():
-    with pytest.raises(api.InputError, match="dict of tensors"):
-        api.fit(Signs(), [(1, 2)])
+    with pytest.raises(api.InputError, match="map-style dataset"):
+        api.fit(Signs(), iter([(1, 2)]))
     with pytest.raises(api.InputError, match="does not apply to fit"):
         api.fit(Signs(), NoisyPoints(), None, "model=ssd")
