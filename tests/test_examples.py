@@ -1,0 +1,60 @@
+"""The examples run, at tiny sizes, and stay short."""
+
+import re
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import REPOSITORY, summary_of, write_images
+
+EXAMPLES = REPOSITORY / "examples"
+
+
+@pytest.fixture
+def example(halfstep, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield lambda name: shutil.copytree(EXAMPLES / name, ".", dirs_exist_ok=True)
+    for name in ("retinanet", "byol"):
+        sys.modules.pop(name, None)
+
+
+def test_each_is_under_sixty_lines():
+    lengths = {file.name: len(file.read_text().splitlines()) for file in EXAMPLES.rglob("*.py")}
+    assert len(lengths) >= 5
+    assert max(lengths.values()) < 60, lengths
+
+
+def test_retinanet(halfstep, example):
+    example("retinanet")
+    keys = ("data.train.count=4", "data.val.count=2", "epochs=1", "accumulation=x2", "run_dir=run")
+    halfstep("train", "model=retinanet", *keys, "checkpoint=none", "plots=false", "device=cpu")
+    assert list(summary_of("run")["metrics"]) == ["ap50"]
+
+    # Of two boxes, one is found first, then again, and the other third: (1/1 + 2/3) / 2.
+    target = {"boxes": torch.tensor([[0.0, 0, 9, 9], [20, 20, 29, 29]]), "labels": torch.ones(2)}
+    found = {name: each[[0, 0, 1]] for name, each in target.items()}
+    found["scores"] = torch.tensor([0.9, 0.8, 0.7])
+    scores = sys.modules["retinanet"].Retina.evaluation_metrics(None, [[(found, target)]])
+    assert scores["ap50"] == pytest.approx(5 / 6)
+
+
+def test_two_views(halfstep, example):
+    example("two_views")
+    keys = ("data.train.count=64", "epochs=2", "batch_size=16", "accumulation=x2", "run_dir=run")
+    halfstep("train", "model=byol", *keys, "plots=false", "device=cpu")
+    assert summary_of("run")["metrics"]["knn_top1"] > 0.5  # Chance is a quarter.
+
+
+@pytest.mark.parametrize(
+    "command", ["by_hand.py pets 1", "with_fit.py pets epochs=1 plots=false checkpoint=none"]
+)
+def test_the_loop_and_its_port(example, command, monkeypatch, capsys):
+    example("image_folder")
+    write_images("pets", {"train/cat": 2, "train/dog": 2, "val/cat": 1, "val/dog": 1})
+    monkeypatch.setattr(sys, "argv", command.split())
+    runpy.run_path(str(Path(sys.argv[0])))
+    assert re.search(r"top-1 [01]\.\d{3}\n$", capsys.readouterr().out)
