@@ -48,7 +48,7 @@ def users_files(halfstep, monkeypatch):
     shutil.copytree(REPOSITORY / "examples" / "own_model", ".", dirs_exist_ok=True)
     torch.save(ResNet("resnet18", torch.nn.BatchNorm2d, 4, "standard").state_dict(), "hub.pt")
     monkeypatch.setattr(
-        "halfstep.engine.checkpoint.weight_sources._download", lambda _: Path("hub.pt")
+        "halfstep.engine.checkpoint.weight_sources.download_from_hub", lambda _: Path("hub.pt")
     )
     monkeypatch.setattr(sys, "path", list(sys.path))
     halfstep.train("run_dir=source", "stop_after=1")

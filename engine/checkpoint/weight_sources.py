@@ -1,7 +1,8 @@
-"""Reading the run folder, file or Hugging Face repository that `weights=` names."""
+"""Reading the run folder, file, URL or Hugging Face repository that `weights=` names."""
 
 import json
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
@@ -10,6 +11,13 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from halfstep.engine.checkpoint.downloads import (
+    HUB_FILES,
+    HUB_PREFIX,
+    URL_PREFIXES,
+    download_from_hub,
+    download_url,
+)
 from halfstep.engine.checkpoint.foreign_files import (
     count_unread,
     find_state_dict,
@@ -29,8 +37,6 @@ from halfstep.files import user_path
 log = logging.getLogger(__name__)
 
 METADATA_KEY = "halfstep"  # Under it, a safetensors export holds its run's config and data as JSON.
-_HUB_PREFIX = "hf:"
-_HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 class Weights(NamedTuple):
@@ -47,15 +53,22 @@ class Weights(NamedTuple):
 
 def find_weights(source: str) -> Path:
     """Return the file or folder that `source` names, downloading it if need be."""
-    if source.startswith(_HUB_PREFIX):
-        return _download(source)
+    if is_remote(source):
+        return download_from_hub(source) if source.startswith(HUB_PREFIX) else download_url(source)
     path = user_path(source)
     if not path.exists():
         raise InputError(
             f"weights={source}: does not exist. Name a run folder, a checkpoint, a safetensors or "
-            "state-dict file, or hf:OWNER/NAME."
+            "state-dict file, imagenet, coco, hf:OWNER/NAME or a URL."
         )
-    return path
+    # A folder may be a downloaded repository instead of a run.
+    in_repository = (path / name for name in HUB_FILES if not (path / "checkpoints").is_dir())
+    return next((file for file in in_repository if file.is_file()), path)
+
+
+def is_remote(source: str) -> bool:
+    """A local path of the same name wins."""
+    return source.startswith((HUB_PREFIX, *URL_PREFIXES)) and not os.path.lexists(source)
 
 
 def read_weights(source: str, path: Path | None = None) -> Weights:
@@ -64,7 +77,7 @@ def read_weights(source: str, path: Path | None = None) -> Weights:
     if path.is_dir():
         return _read_run(RunFolder(path.parent if path.name == "checkpoints" else path))
     weights = _read_file(path)
-    return weights._replace(origin=source) if source.startswith(_HUB_PREFIX) else weights
+    return weights._replace(origin=source) if is_remote(source) else weights
 
 
 def _read_run(run: RunFolder) -> Weights:
@@ -76,7 +89,10 @@ def _read_run(run: RunFolder) -> Weights:
             log.warning(f"{error} Using the run's newest checkpoint instead.")
     if newest := run.checkpoints.read_newest():
         return _from_checkpoint(*newest)
-    raise InputError(f"weights={run.path}: holds no checkpoint. Name a run's folder, or a file.")
+    raise InputError(
+        f"weights={run.path}: is a folder that holds no checkpoint. Name a run's folder, or a "
+        "file. A local path hides published weights of the same name, so for those, run elsewhere."
+    )
 
 
 def _from_checkpoint(path: Path, checkpoint: Checkpoint) -> Weights:
@@ -127,22 +143,3 @@ def _read_file(path: Path) -> Weights:
         unread.append(f"its Python objects ({', '.join(objects)})")
     warnings = [f"weights: not read from {path}: {'; '.join(unread)}."] if unread else []
     return Weights(str(path), tensors, warnings=warnings)
-
-
-def _download(source: str) -> Path:
-    # Imported here, since it is slow to import and few runs need it.
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
-
-    reasons = []
-    for name in _HUB_FILES:
-        try:
-            return Path(hf_hub_download(source.removeprefix(_HUB_PREFIX), name))
-        except Exception as error:  # The types differ between the hub's HTTP libraries.
-            reasons.append(first_line(error))
-            if not isinstance(error, EntryNotFoundError):
-                break
-    raise InputError(
-        f"weights={source}: cannot download {' or '.join(_HUB_FILES)} ({reasons[0]}). Check the "
-        "name, as hf:OWNER/NAME, and the network; or download the file and give its path."
-    )

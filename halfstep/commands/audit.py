@@ -74,7 +74,7 @@ def _prepare(request: TrainRequest) -> tuple[RunSetup, Checkpoint | None, float]
 
 
 def _checkpoint_of(source: str | None) -> Checkpoint | None:
-    if not source or is_darknet_file(user_path(source)):
+    if not source or not user_path(source).exists() or is_darknet_file(user_path(source)):
         return None
     if newest := RunFolder(user_path(source)).checkpoints.read_newest():
         return newest[1]

@@ -111,7 +111,7 @@ def test_the_hub_is_asked_for_safetensors_then_for_a_state_dict(tmp_path, monkey
 
     torch.save({"w": torch.ones(1)}, tmp_path / "pytorch_model.bin")
 
-    def download(repository, name):
+    def download(repository, name, revision):
         if repository != "owner/name":
             raise OSError("no route")
         if not (tmp_path / name).exists():
