@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from torch import Tensor
 
 _WRAPPERS = frozenset({"module", "_orig_mod"})  # from DataParallel, DDP and torch.compile
+_LAYER_TENSORS = (".weight", ".bias", ".running_mean", ".running_var")
 
 
 def without_counters(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -51,7 +52,8 @@ def is_in_block(name: str) -> bool:
 def _splits(name: str) -> Iterator[tuple[str, str]]:
     """Yield each (prefix, ending) split of a name. A prefix never includes a layer number."""
     pieces = [piece for piece in name.split(".") if piece not in _WRAPPERS]
-    for cut in range(max(1, len(pieces) - 1)):
+    # A transformer's `cls_token` identifies itself, but a `weight` needs its layer's name.
+    for cut in range(max(1, len(pieces) - name.endswith(_LAYER_TENSORS))):
         # timm's feature extractors rename `stages.0` to `stages_0`.
         yield ".".join(pieces[:cut]), ".".join(pieces[cut:]).replace("_", ".")
         if pieces and pieces[cut].isdigit():

@@ -20,7 +20,7 @@ from halfstep.engine.selection import select
 from halfstep.errors import InputError
 
 _WHATEVER_FITS = "*"  # As `weights_part`, it accepts a backbone that is filled only in part.
-_USUAL_ADVICE = "Choose the model, or the model.backbone, that it was made for."
+_USUAL_ADVICE = "Choose the model, or the model.backbone (perhaps timm:NAME), that it was made for."
 _MAX_NAMED = 6
 
 

@@ -1,8 +1,10 @@
 """The `model` keys."""
 
+import re
+from functools import partial
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Discriminator, Field, Tag
 
 from halfstep.config.section import (
     BelowOne,
@@ -14,13 +16,31 @@ from halfstep.config.section import (
     SmallCount,
     Text,
 )
+from halfstep.errors import did_you_mean
 
 FIT_MODEL = "fit"  # `model.name` in a run of `halfstep.fit`
 
-ResNetName = Literal[
-    "resnet18", "resnet34", "resnet50", "resnet101", "resnet152",
-    "wide_resnet50_2", "wide_resnet101_2",
-]  # fmt: skip
+_RESNETS = (
+    *("resnet18", "resnet34", "resnet50", "resnet101", "resnet152"),
+    *("wide_resnet50_2", "wide_resnet101_2"),
+)
+
+
+def _backbone_among(own: tuple[str, ...], name: str) -> str:
+    """timm's own names are checked later, since importing it is slow."""
+    if name in own or re.fullmatch(r"timm:\w+(\.[\w.-]+)?", name, re.ASCII):
+        return name
+    raise ValueError(
+        f"model.backbone={name}: choose from {', '.join(own)}.{did_you_mean(name, own)} For any of "
+        "timm's networks, write timm:NAME"
+    )
+
+
+ResNetOrTimm = Annotated[str, AfterValidator(partial(_backbone_among, _RESNETS))]
+SsdBackbone = Annotated[str, AfterValidator(partial(_backbone_among, ("mobilenet_v1", *_RESNETS)))]
+EncoderBackbone = Annotated[
+    str, AfterValidator(partial(_backbone_among, (*_RESNETS, "wrn16_8", "wrn28_2", "wrn28_10")))
+]
 
 
 def _digits(value: Any) -> Any:
@@ -73,6 +93,24 @@ class DetectorBase(ModelBase):
     """The maximum number of detections per image."""
 
 
+class OnBackbone(ModelBase):
+    backbone: ResNetOrTimm | None = None
+    """A ResNet, or timm:NAME. Null: that of `weights`, or else the model's default."""
+    input_mean: tuple[float, float, float] | None = None
+    """The backbone's input mean, for RGB in 0..1. Null: that of `weights`, timm or ImageNet."""
+    input_std: tuple[Positive, Positive, Positive] | None = None
+    """The backbone's input deviation. Null: that of `weights`, timm or ImageNet."""
+    width: Annotated[int, Field(ge=1, le=512)] | None = None
+    """The channels of a ResNet's first stage. Null: that of `weights`, or else 64."""
+    stem: Literal["standard", "small"] | None = None
+    """A ResNet's first layer, 7×7 or 3×3. Null: as in `weights`, or small up to 64 px."""
+
+
+class DetectorOnBackbone(DetectorBase, OnBackbone):
+    norm: Literal["live", "frozen"] | None = None
+    """The backbone's batch norm. Null: frozen under `weights` (except in a YOLO), else live."""
+
+
 class YoloBase(DetectorBase):
     anchors: list[tuple[Positive, Positive]] | Literal["fit"] | None = None
     """YOLO: [[width, height], ...] in pixels, smallest first, or fit. Null: a cfg's, else fit."""
@@ -90,7 +128,7 @@ class YoloBase(DetectorBase):
         return self.model_dump(mode="json", exclude=others)
 
 
-class YoloSettings(YoloBase):
+class YoloSettings(YoloBase, DetectorOnBackbone):
     name: Literal["yolov3", "yolov3_tiny", "yolov3_spp"]
     """Set by the group."""
 
@@ -103,32 +141,18 @@ class DarknetSettings(YoloBase):
     """darknet: filled in from model.cfg, so that a checkpoint needs no other file."""
 
 
-class OnBackbone(ModelBase):
-    width: Annotated[int, Field(ge=1, le=512)] | None = None
-    """The channels of a ResNet's first stage. Null: 64, or that of the run in `weights`."""
-    stem: Literal["standard", "small"] | None = None
-    """A ResNet's first layer, 7×7 or 3×3. Null: as in `weights`, or small up to 64 px."""
-
-
-class DetectorOnBackbone(DetectorBase, OnBackbone):
-    norm: Literal["live", "frozen"] | None = None
-    """The backbone's batch norm. Null: frozen under pretrained weights, else live."""
-
-
 class SsdSettings(DetectorOnBackbone):
     name: Literal["ssd"]
     """Set by the group."""
-    backbone: Literal["mobilenet_v1", ResNetName] | None = None
+    backbone: SsdBackbone | None = None
     anchor_sizes: Annotated[list[Positive], Field(min_length=7, max_length=7)] | None = None
 
 
 class FasterRcnnSettings(DetectorOnBackbone):
     name: Literal["faster_rcnn"]
     """Set by the group."""
-    backbone: ResNetName | None = None
-    """The backbone network. Null: that of the run in `weights`, or else the model's default."""
     finest_stride: Annotated[Literal[4, 8], BeforeValidator(_digits)] | None = None
-    """Faster R-CNN: the FPN's finest stride. Null: 8 for resnet18 or 34 below 512 px, else 4."""
+    """Faster R-CNN: the FPN's finest stride. Null: 4, or 8 for a light backbone below 512 px."""
     anchor_sizes: list[Positive] | None = None
     """In pixels: seven for SSD, one per FPN level for Faster R-CNN. Null: chosen from the data."""
     sampled_anchors: Count = 256
@@ -142,7 +166,7 @@ class FasterRcnnSettings(DetectorOnBackbone):
 
 
 class EncoderBase(OnBackbone):
-    backbone: Literal[ResNetName, "wrn16_8", "wrn28_2", "wrn28_10"] | None = None
+    backbone: EncoderBackbone | None = None
 
 
 class ClassifierSettings(EncoderBase):

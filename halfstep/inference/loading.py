@@ -23,15 +23,22 @@ from halfstep.models.yolo.weights_file import is_darknet_file
 from halfstep.tasks import task_for
 from halfstep.tasks.base import LoadedModel, Metadata
 from halfstep.tasks.detection import as_trained
-from halfstep.tasks.initial_weights import model_in, read_weights_for, resolve_backbone, start_from
+from halfstep.tasks.initial_weights import (
+    at_image_size,
+    model_in,
+    read_weights_for,
+    resolve_backbone,
+    start_from,
+)
+from halfstep.tasks.published_weights import COCO, is_published_name
 
 log = logging.getLogger(__name__)
 
 
 def load_model(options: UsesModel, request: ModelRequest) -> LoadedModel[Any]:
     source = options.weights
-    path = find_weights(source)
-    weights = None if is_darknet_file(path) else read_weights(source, path)
+    path = None if is_published_name(source) else find_weights(source)
+    weights = read_weights(source, path) if path and not is_darknet_file(path) else None
     if weights and weights.checkpoint:
         config, metadata = _saved_config(source, weights.checkpoint, request)
     else:
@@ -63,20 +70,25 @@ def _fill(model: Model, weights: Weights, config: TrainConfig, classes: list[str
         for warning in (*weights.warnings, *transfer.warnings()):
             log.warning(warning)
         return not transfer.fresh
+    tensors = at_image_size(weights, model).tensors
     try:
-        missing, unexpected = model.load_state_dict(weights.tensors, strict=False)
+        missing, unexpected = model.load_state_dict(tensors, strict=False)
     except RuntimeError:
         return False
     return all(name.endswith("num_batches_tracked") for name in (*missing, *unexpected))
 
 
 def _read_foreign_model(
-    source: str, path: Path, request: ModelRequest
+    source: str, path: Path | None, request: ModelRequest
 ) -> tuple[TrainConfig, Metadata, Weights]:
     """A whole detector in another tool's file, whose config comes from its tensors and the keys."""
-    name = request.name or ("darknet" if "model.cfg" in request.values else model_in(source, path))
-    if name or is_darknet_file(path):
-        tree = compose_tree({"model": name or "darknet"}, request.values)
+    name = request.name or ("darknet" if "model.cfg" in request.values else None)
+    if path:
+        name = name or model_in(source, path) or ("darknet" if is_darknet_file(path) else None)
+    else:
+        name = (name or "yolov3") if source == COCO else None
+    if name:
+        tree = compose_tree({"model": name}, request.values)
         config, weights = read_weights_for(validate(tree, TrainConfig), source, path)
         if weights.is_first_layers:
             raise InputError(

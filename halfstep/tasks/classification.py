@@ -43,7 +43,7 @@ class ClassificationTask(ImageTask[ImageClassifier]):
             )
         if isinstance(config.model, OwnSettings):
             return build_user_model(config.model, classes, ImageClassifier)
-        return Classifier(classes, **config.model.arguments())
+        return Classifier(classes, **config.model.arguments(), image_size=config.image_size)
 
     def training_data(
         self, run: base.RunContext[ImageClassifier], dataset: ImageDataset

@@ -49,7 +49,8 @@ def with_cfg(config: TrainConfig, file: Path | None, weights: Weights | None) ->
 
 
 def is_darknet_network(settings: ModelSettings) -> bool:
-    return isinstance(settings, YoloSettings | DarknetSettings)
+    is_yolo = isinstance(settings, YoloSettings | DarknetSettings)
+    return is_yolo and not getattr(settings, "backbone", None)
 
 
 def network_of(settings: ModelSettings) -> Architecture:
@@ -61,6 +62,8 @@ def as_yolo(loaded: LoadedModel[Any]) -> Yolo:
         raise InputError(
             f"format=darknet: holds only YOLOs, not {loaded.config.model.name}. Use format=onnx."
         )
+    if not is_darknet_network(loaded.config.model):
+        raise InputError("format=darknet: cannot hold a YOLO's model.backbone. Use format=onnx.")
     return loaded.model
 
 
@@ -94,6 +97,11 @@ def read_darknet_weights(
     if not isinstance(settings, YoloSettings | DarknetSettings):
         raise InputError(
             f"weights={source}: is a darknet file, which needs a YOLO, not model={settings.name}."
+        )
+    if not is_darknet_network(settings):
+        raise InputError(
+            f"weights={source}: is a darknet file, which needs darknet's own backbone. Leave "
+            "model.backbone out."
         )
     architecture = network_of(settings)
     if ported:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from halfstep.config.datasets import DetectionData
-from halfstep.config.models import DarknetSettings, DetectorOnBackbone, ModelSettings, OwnSettings
+from halfstep.config.models import DarknetSettings, ModelSettings, OwnSettings
 from halfstep.config.resolve import model_defaults
 from halfstep.config.schema import TrainConfig
 from halfstep.config.validation import with_defaults
@@ -45,7 +45,6 @@ DETECTORS: dict[str, type[Detector]] = {
 }
 _DEFAULT_MIN_SCORE = 0.25
 _RCNN_SIZE = 1088  # A 4:3 image's short side is then about 800, as torchvision trained it.
-_FEW_IMAGES = 5_000
 
 
 class DetectionTask(base.Task[DetectionDataset, Detector]):
@@ -106,10 +105,8 @@ class DetectionTask(base.Task[DetectionDataset, Detector]):
         augmentation = Augmentation(**config.data.augment.model_dump())
         augmenter = Augmenter(dataset.train, train, augmentation, fresh)
         storage = describe_storage(config.data, train.total_bytes + val.total_bytes)
-        warnings = _pretraining_hint(config, len(dataset.train))
-        if not config.data.is_generated:
-            splits = [(dataset.train, train), (dataset.val, val)]
-            warnings += size_warnings(splits, model.max_detections)
+        splits = [(dataset.train, train), (dataset.val, val)]
+        warnings = [] if config.data.is_generated else size_warnings(splits, model.max_detections)
         return base.TaskData(
             TrainingBatches(augmenter, order, _multiscale_canvases(config.model, canvas)),
             _evaluation_data(model, dataset.val, val, dataset.classes, order.batch_size),
@@ -239,17 +236,6 @@ def _evaluation_data(
     batches = ValidationBatches(images, batch_size, split)
     evaluator = DetectionEvaluator(split, classes, model.max_detections)
     return base.EvaluationData(batches, with_own_evaluation(model, evaluator), len(split))
-
-
-def _pretraining_hint(config: TrainConfig, images: int) -> list[str]:
-    is_small = not config.data.is_generated and images < _FEW_IMAGES
-    if not is_small or config.weights or not isinstance(config.model, DetectorOnBackbone):
-        return []
-    backbone = "resnet50" if config.model.backbone == "resnet50" else "resnet18"
-    return [
-        f"{images:,} images are few to learn from scratch. A pretrained backbone does better: "
-        f"model.backbone={backbone} weights=hf:timm/{backbone}.a1_in1k"
-    ]
 
 
 def _counts(split: Split) -> str:

@@ -38,7 +38,7 @@ class MocoTask(images.ImageTask[Moco]):
         }
 
     def build_model(self, config: TrainConfig, classes: Sequence[str]) -> Moco:
-        return Moco(**config.model.arguments())
+        return Moco(**config.model.arguments(), image_size=config.image_size)
 
     def training_data(self, run: base.RunContext[Moco], dataset: ImageDataset) -> TaskData:
         data = super().training_data(run, dataset)
@@ -75,7 +75,7 @@ class MocoTask(images.ImageTask[Moco]):
         )
 
     def shared_module(self, model: Moco) -> nn.Module:
-        return model.query.backbone  # MoCo's product, whose tensors have torchvision's names
+        return model.query.backbone.published_module()  # MoCo's product
 
 
 def _knn_data(

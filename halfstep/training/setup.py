@@ -19,6 +19,7 @@ from halfstep.tasks import task_for, with_suitable_data
 from halfstep.tasks.base import Dataset, Metadata, RunContext, Task, TaskData
 from halfstep.tasks.datasets import with_absolute_paths
 from halfstep.tasks.initial_weights import read_initial_weights, resolve_backbone, start_from
+from halfstep.tasks.published_weights import pretraining_hint
 
 _MAX_WORKERS = 8
 _MIN_STEPS_TO_COMPILE = 20_000  # an estimate of where minutes of compiling are repaid
@@ -70,8 +71,10 @@ def set_up_run(
         report = [weights.origin, *transfer.describe()]
     order = Order(samples, resolved.batch_size, resolved.seed, processes.rank, processes.world_size)
     data = task.training_data(RunContext(resolved, model, metadata, order), dataset)
-    data = data._replace(warnings=[*warnings, *data.warnings])
     is_random = not (weights or resumed or task.brings_own_weights)
+    if is_random:
+        warnings += pretraining_hint(resolved, samples)
+    data = data._replace(warnings=[*warnings, *data.warnings])
     return RunSetup(resolved, task, model, dataset, metadata, order, data, report, is_random)
 
 

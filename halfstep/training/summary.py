@@ -49,7 +49,7 @@ def _describe_model(config: ResolvedConfig) -> str:
         usual, small = model.on_own_data.backbone, model.on_generated_data.backbone
         if config.data.is_generated and backbone == small != usual:
             text += f" (smaller for the generated data; {usual} on yours)"
-    if getattr(model, "width", 64) != 64:
+    if getattr(model, "width", None) not in (None, 64):
         text += f", width {getattr(model, 'width', None)}"
     if getattr(model, "stem", None) == "small":
         text += ", small-image stem"

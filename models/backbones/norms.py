@@ -1,6 +1,6 @@
 """Normalisation layers: for a backbone's input, and frozen batch norm."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
@@ -11,6 +11,7 @@ from halfstep.models.backbones.base import Backbone
 
 NormLayer = Callable[[int], nn.Module]
 NormName = Literal["live", "frozen"]
+PerColour = Sequence[float] | None  # for red, green and blue; None for the backbone's own
 
 
 class InputNormalisation(nn.Module):
@@ -19,9 +20,10 @@ class InputNormalisation(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, backbone: Backbone) -> None:
+    def __init__(self, backbone: Backbone, mean: PerColour = None, std: PerColour = None) -> None:
         super().__init__()
-        for name, values in (("mean", backbone.input_mean), ("std", backbone.input_std)):
+        chosen = {"mean": mean or backbone.input_mean, "std": std or backbone.input_std}
+        for name, values in chosen.items():
             self.register_buffer(name, torch.tensor(values).view(3, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -35,6 +37,7 @@ class FrozenBatchNorm(nn.Module):
     bias: Tensor
     running_mean: Tensor
     running_var: Tensor
+    eps = 1e-5
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -44,7 +47,8 @@ class FrozenBatchNorm(nn.Module):
         self.register_buffer("running_var", torch.ones(channels))
 
     def forward(self, features: Tensor) -> Tensor:
-        return F.batch_norm(features, self.running_mean, self.running_var, self.weight, self.bias)
+        mean, variance = self.running_mean, self.running_var
+        return F.batch_norm(features, mean, variance, self.weight, self.bias, eps=self.eps)
 
 
 NORM_LAYERS: dict[NormName, NormLayer] = {"live": nn.BatchNorm2d, "frozen": FrozenBatchNorm}

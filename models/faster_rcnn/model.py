@@ -1,4 +1,4 @@
-"""Faster R-CNN on a ResNet and a feature pyramid, with torchvision's weight names."""
+"""Faster R-CNN on a backbone and a feature pyramid, with torchvision's weight names."""
 
 import re
 from collections import OrderedDict
@@ -12,9 +12,9 @@ from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 from halfstep.data.batches import NO_OBJECT
 from halfstep.engine.contract import Losses
 from halfstep.errors import InputError
-from halfstep.models.backbones.base import Backbone
+from halfstep.models.backbones.base import TIMM_PREFIX, Backbone
 from halfstep.models.backbones.factory import build_backbone
-from halfstep.models.backbones.norms import NORM_LAYERS, InputNormalisation, NormName
+from halfstep.models.backbones.norms import NORM_LAYERS, InputNormalisation, NormName, PerColour
 from halfstep.models.backbones.resnet import Stem
 from halfstep.models.detector import DataProfile, Detector
 from halfstep.models.faster_rcnn.proposals import AnchorScores, ProposalNetwork
@@ -25,7 +25,7 @@ _STRIDES = (4, 8, 16, 32, 64)
 _FULL_SIZE = 800  # From this image_size on, every default is torchvision's.
 _ANCHOR_PER_STRIDE = 8
 _CANONICAL_ROI_PER_ANCHOR = 224 / 128
-_LIGHT_BACKBONES = ("resnet18", "resnet34")
+_LIGHT_BACKBONES = ("resnet18", "resnet34", TIMM_PREFIX)
 _MIN_SIZE_FOR_STRIDE_4 = 512
 
 
@@ -65,6 +65,8 @@ class FasterRcnn(Detector):
         sampled_rois: int,
         nms_iou: float,
         max_detections: int,
+        input_mean: PerColour = None,
+        input_std: PerColour = None,
     ) -> None:
         super().__init__(classes, nms_iou, max_detections)
         strides = _STRIDES[_STRIDES.index(finest_stride) :]
@@ -74,7 +76,12 @@ class FasterRcnn(Detector):
                 f"{len(anchor_sizes)}. Change it, or model.finest_stride."
             )
         body = build_backbone(backbone, width, stem, NORM_LAYERS[norm])
-        self.standardise = InputNormalisation(body)
+        if finest_stride not in body.strides:
+            raise InputError(
+                f"model.finest_stride={finest_stride}: {backbone} has no feature map at that "
+                "stride. Give model.finest_stride=8"
+            )
+        self.standardise = InputNormalisation(body, input_mean, input_std)
         self.backbone = _Pyramid(body, finest_stride)
         proposals = {"training": train_proposals, "testing": test_proposals}
         self.rpn = ProposalNetwork(PYRAMID_CHANNELS, anchor_sizes, sampled_anchors, proposals)
@@ -89,7 +96,8 @@ class FasterRcnn(Detector):
     def fit_settings(cls, settings: Mapping[str, Any], data: DataProfile) -> dict[str, Any]:
         # With a light backbone, the level at stride 4 costs twice as much as the backbone itself.
         is_small = data.image_size < _MIN_SIZE_FOR_STRIDE_4
-        default = 8 if is_small and settings["backbone"] in _LIGHT_BACKBONES else 4
+        is_light = settings["backbone"].startswith(_LIGHT_BACKBONES)
+        default = 8 if is_small and is_light else 4
         finest = settings["finest_stride"] or data.inherited.get("finest_stride", default)
         if settings["anchor_sizes"] and not settings["finest_stride"]:
             finest = 4 if len(settings["anchor_sizes"]) == len(_STRIDES) else 8

@@ -1,12 +1,17 @@
 """MoCo v1 and v2. The key encoder and the queue change only after an update has committed."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from halfstep.engine.contract import Batch, Losses, Model
+from halfstep.models.backbones.factory import build_backbone
+from halfstep.models.backbones.norms import InputNormalisation, PerColour
 from halfstep.models.backbones.resnet import Stem
 from halfstep.models.moco.encoder import Encoder
+from halfstep.models.moco.split_norm import SplitBatchNorm
 
 
 class Moco(Model):
@@ -25,12 +30,22 @@ class Moco(Model):
         temperature: float,
         symmetric: bool,
         norm_splits: int,
+        input_mean: PerColour = None,
+        input_std: PerColour = None,
+        image_size: int | None = None,
     ) -> None:
         super().__init__()
         self.key_momentum, self.temperature, self.symmetric = key_momentum, temperature, symmetric
-        self.query, self.key = (
-            Encoder(backbone, width, stem, norm_splits, dimensions, version == 2) for _ in range(2)
-        )
+        norm = partial(SplitBatchNorm, splits=norm_splits)
+
+        def encoder() -> Encoder:
+            network = build_backbone(
+                backbone, width, stem, norm, full_resolution=stem == "small", image_size=image_size
+            )
+            standardise = InputNormalisation(network, input_mean, input_std)
+            return Encoder(network, standardise, dimensions, has_mlp=version == 2)
+
+        self.query, self.key = encoder(), encoder()
         self.key.requires_grad_(False).load_state_dict(self.query.state_dict())
         self.register_buffer("queue", F.normalize(torch.randn(queue_size, dimensions), dim=1))
         self.register_buffer("queue_end", torch.zeros((), dtype=torch.int64))

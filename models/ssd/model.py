@@ -1,4 +1,4 @@
-"""SSD on MobileNet v1 or a ResNet."""
+"""SSD on MobileNet v1, or on any other backbone."""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from halfstep.engine.contract import Losses
 from halfstep.models.backbones.factory import build_backbone
 from halfstep.models.backbones.mobilenet import conv_norm_relu
-from halfstep.models.backbones.norms import NORM_LAYERS, InputNormalisation, NormName
+from halfstep.models.backbones.norms import NORM_LAYERS, InputNormalisation, NormName, PerColour
 from halfstep.models.backbones.resnet import Stem
 from halfstep.models.boxes import decode_offsets
 from halfstep.models.detector import DataProfile, Detector
@@ -42,10 +42,13 @@ class Ssd(Detector):
         anchor_sizes: Sequence[float],
         nms_iou: float,
         max_detections: int,
+        input_mean: PerColour = None,
+        input_std: PerColour = None,
     ) -> None:
         super().__init__(classes, nms_iou, max_detections)
         network = build_backbone(backbone, width, stem, NORM_LAYERS[norm])
-        self.standardise, self.backbone = InputNormalisation(network), network
+        self.standardise = InputNormalisation(network, input_mean, input_std)
+        self.backbone = network
         widths = [*self.backbone.channels[-2:], *_EXTRA_WIDTHS]
         self.extras = nn.ModuleList(
             nn.Sequential(

@@ -1,8 +1,11 @@
 """The YOLOv3 networks as lists of layers, numbered as darknet numbers them."""
 
+from collections.abc import Sequence
+
 from halfstep.models.yolo.layers import (
     Architecture,
     Conv,
+    FeatureMap,
     Head,
     Layer,
     MaxPool,
@@ -43,12 +46,18 @@ def _merge_with(backbone_layer: int, width: int) -> list[Layer]:
     return [Route((-4,)), Conv(width, 1), Upsample(), Route((-1, backbone_layer))]
 
 
+def _pyramid_pooling(width: int) -> list[Layer]:
+    return [
+        *(MaxPool(5, 1), Route((-2,)), MaxPool(9, 1), Route((-4,)), MaxPool(13, 1)),
+        *(Route((-1, -3, -5, -6)), Conv(width, 1)),
+    ]
+
+
 def _yolov3(*, pyramid_pooling: bool) -> Architecture:
     backbone = _darknet53()
     coarse = _squeeze_and_expand(512, 3)
     if pyramid_pooling:
-        pools = [MaxPool(5, 1), Route((-2,)), MaxPool(9, 1), Route((-4,)), MaxPool(13, 1)]
-        coarse[3:3] = [*pools, Route((-1, -3, -5, -6)), Conv(512, 1)]  # type: ignore[list-item]
+        coarse[3:3] = _pyramid_pooling(512)
     layers = [
         *backbone,
         *coarse,
@@ -84,3 +93,21 @@ ARCHITECTURES: dict[str, Architecture] = {
     "yolov3_spp": _yolov3(pyramid_pooling=True),
     "yolov3_tiny": _yolov3_tiny(),
 }
+
+
+def neck_and_heads(name: str, channels: Sequence[int], strides: Sequence[int]) -> Architecture:
+    """The named YOLO's neck and heads for another backbone's maps, sized to suit its channels."""
+    plain = ARCHITECTURES[name]
+    masks = [layer.anchors for layer in plain.layers if isinstance(layer, Head)]
+    levels = range(len(channels))[-len(masks) :]
+    layers: list[Layer] = [FeatureMap(at, channels[at], strides[at]) for at in levels]
+    # Darknet-53's 1,024 channels get darknet's widths. A lighter backbone gets a lighter neck.
+    width = 512 if channels[-1] >= 1024 else 32 * max(3, round(channels[-1] * 3 / 8 / 32))
+    coarse = _squeeze_and_expand(width, 2)
+    if name == "yolov3_spp":
+        coarse[3:3] = _pyramid_pooling(width)
+    layers += [*coarse, *_head(*masks[0])]
+    for finer, mask in enumerate(masks[1:], start=1):
+        layers += _merge_with(len(masks) - 1 - finer, width >> finer)
+        layers += [*_squeeze_and_expand(width >> finer, 2), *_head(*mask)]
+    return plain._replace(layers=layers)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -85,6 +86,15 @@ class Mean(nn.Module):
         return features.mean(dim=(2, 3), keepdim=True)
 
 
+class Level(nn.Module):
+    def __init__(self, layer: kinds.FeatureMap) -> None:
+        super().__init__()
+        self.level = layer.level
+
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        return maps[self.level]
+
+
 class Darknet(nn.ModuleList):
     """A darknet network, in which module N is darknet's layer N."""
 
@@ -102,8 +112,11 @@ class Darknet(nn.ModuleList):
             if isinstance(layer, kinds.Shortcut):
                 self._start_as_identity(number)
 
-    def forward(self, images: Tensor) -> list[Tensor]:
-        """Map (N, 3, H, W) images to each head's (N, anchors × (5 + classes), rows, columns)."""
+    def forward(self, images: Any) -> list[Tensor]:
+        """Map (N, 3, H, W) images to each head's (N, anchors × (5 + classes), rows, columns).
+
+        A network that starts with `FeatureMap` layers takes a backbone's maps instead.
+        """
         outputs = {-1: _to_grey(images) if self.shapes[-1].channels == 1 else images}
         for number, module in enumerate(self):
             outputs[number] = module(*[outputs[source] for source in self.inputs[number]])
@@ -147,5 +160,7 @@ def _module(layer: Layer, inputs: int, outputs: int) -> nn.Module:
             return Mean()
         case kinds.Upsample():
             return nn.Upsample(scale_factor=layer.stride)
+        case kinds.FeatureMap():
+            return Level(layer)
         case kinds.Dropout():
             return nn.Dropout(layer.probability)

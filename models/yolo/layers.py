@@ -76,7 +76,18 @@ class Dropout:
     probability: float
 
 
-Layer = Conv | Head | Shortcut | Route | ScaleChannels | MaxPool | AvgPool | Upsample | Dropout
+@dataclass(frozen=True)
+class FeatureMap:
+    """Not darknet's: one of a separate backbone's maps, where a list of those is the input."""
+
+    level: int
+    channels: int
+    stride: int
+
+
+Layer = (
+    Conv | Head | Shortcut | Route | ScaleChannels | MaxPool | AvgPool | Upsample | Dropout
+) | FeatureMap
 
 
 class Architecture(NamedTuple):
@@ -91,6 +102,8 @@ class Architecture(NamedTuple):
 def inputs_of(number: int, layer: Layer) -> list[int]:
     """Return the numbers of the layers that this one reads. The input image is -1."""
     match layer:
+        case FeatureMap():
+            return [-1]
         case Shortcut():
             sources = (-1, *layer.sources)
         case ScaleChannels():

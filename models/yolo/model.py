@@ -10,9 +10,13 @@ from torch import Tensor
 
 from halfstep.engine.contract import Losses
 from halfstep.errors import InputError
+from halfstep.models.backbones.base import Backbone
+from halfstep.models.backbones.factory import build_backbone
+from halfstep.models.backbones.norms import NORM_LAYERS, InputNormalisation, NormName, PerColour
+from halfstep.models.backbones.resnet import Stem
 from halfstep.models.detector import DataProfile, Detector
 from halfstep.models.yolo.anchors import anchors_cover, fit_anchors
-from halfstep.models.yolo.architectures import ARCHITECTURES
+from halfstep.models.yolo.architectures import ARCHITECTURES, neck_and_heads
 from halfstep.models.yolo.cfg import parse_cfg
 from halfstep.models.yolo.darknet import Darknet
 from halfstep.models.yolo.head import CLASSES, OBJECTNESS, HeadOutput
@@ -42,10 +46,24 @@ class Yolo(Detector):
         scale_xy: float | None = _DEFAULT_SCALE_XY,
         loss: Literal["ciou", "darknet"] = "ciou",
         cfg_text: str | None = None,
+        backbone: str | None = None,
+        width: int = 64,
+        stem: Stem = "standard",
+        norm: NormName = "live",
+        input_mean: PerColour = None,
+        input_std: PerColour = None,
     ) -> None:
-        """With `scale_xy=None`, each head keeps the value that its architecture gives it."""
+        """With `scale_xy=None`, each head keeps the value that its architecture gives it.
+
+        A `backbone` replaces darknet's, and `layers` then holds only the neck and the heads.
+        """
         super().__init__(classes, nms_iou, max_detections)
         plain = architecture_of(name, cfg_text)
+        self.backbone: Backbone | None = None
+        if backbone:
+            self.backbone = build_backbone(backbone, width, stem, NORM_LAYERS[norm])
+            self.standardise = InputNormalisation(self.backbone, input_mean, input_std)
+            plain = neck_and_heads(name, self.backbone.channels, self.backbone.strides)
         if len(anchors) != len(plain.anchors):
             raise InputError(
                 f"model.anchors: {name} needs {len(plain.anchors)} pairs of width and height, not "
@@ -86,8 +104,9 @@ class Yolo(Detector):
 
     def forward(self, images: Tensor) -> list[HeadOutput]:
         """Map (N, 3, H, W) images in 0..1 to the heads' outputs, which are always fp32."""
+        inputs = images if self.backbone is None else self.backbone(self.standardise(images))
         heads = []
-        for output, head in zip(self.layers(images), self.layers.heads.values(), strict=True):
+        for output, head in zip(self.layers(inputs), self.layers.heads.values(), strict=True):
             logits = output.float().permute(0, 2, 3, 1).unflatten(-1, (len(head.anchors), -1))
             anchors = torch.stack([self.anchors[anchor] for anchor in head.anchors])
             # The cell size is created on the device, since copying a number there would sync.
@@ -107,14 +126,15 @@ class Yolo(Detector):
 
     def parts(self) -> dict[str, list[str]]:
         """Return one backbone stage per resolution, the neck, and the heads' last convolutions."""
-        parts: dict[str, list[str]] = {}
+        parts = {} if self.backbone is None else self.backbone.parts("backbone")
+        backbone_length = 0 if parts else self.layers.backbone_length
         head = []
         for number, module in enumerate(self.layers):
             if number + 1 in self.layers.heads:
                 head.append(f"layers.{number}")
             elif list(module.parameters()):
                 stage = f"backbone.stride{self.layers.shapes[number].stride:g}"
-                part = stage if number < self.layers.backbone_length else "neck"
+                part = stage if number < backbone_length else "neck"
                 parts.setdefault(part, []).append(f"layers.{number}")
         return parts | {"head": head}
 

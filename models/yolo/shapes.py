@@ -7,6 +7,7 @@ from halfstep.models.yolo.layers import (
     Architecture,
     AvgPool,
     Conv,
+    FeatureMap,
     Head,
     Layer,
     MaxPool,
@@ -39,7 +40,8 @@ def trace_shapes(architecture: Architecture) -> dict[int, Shape]:
     shapes = {-1: Shape(architecture.channels, *architecture.input_size, 1)}
     for number, layer in enumerate(layers):
         sources = inputs_of(number, layer)
-        if not all(source in shapes and (source >= 0 or number == 0) for source in sources):
+        is_first = number == 0 or isinstance(layer, FeatureMap)
+        if not all(source in shapes and (source >= 0 or is_first) for source in sources):
             raise LayerError(number, "reads a layer that does not come before it")
         following = layers[number + 1] if number + 1 < len(layers) else None
         anchors = len(following.anchors) if isinstance(following, Head) else 0
@@ -80,6 +82,9 @@ def _output(layer: Layer, inputs: list[Shape], head_width: int) -> Shape:
             growth = 2 * layer.padded_by - layer.size
             sides = [(side + growth) // layer.stride + 1 for side in sides]
             channels, stride = filters, stride * layer.stride
+        case FeatureMap():
+            channels, stride = layer.channels, layer.stride
+            sides = [side // layer.stride for side in sides]
         case MaxPool():
             sides = [(side - 1) // layer.stride + 1 for side in sides]
             stride *= layer.stride

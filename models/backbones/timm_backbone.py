@@ -1,0 +1,178 @@
+"""Any of timm's networks as a backbone. Importing timm takes seconds, so import this late."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import timm
+import torch
+from timm.layers import BatchNormAct2d, resample_abs_pos_embed
+from timm.models import PretrainedCfg
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from halfstep.errors import InputError, did_you_mean, first_line
+from halfstep.models.backbones.base import TIMM_PREFIX, Backbone
+from halfstep.models.backbones.norms import NormLayer
+
+_DETECTION_STRIDES = [8, 16, 32]
+_FIRST_STAGE_STRIDE = 4  # Finer maps belong to the stem.
+_TRIAL_SIZE = (64, 96)  # It is not square, since a detector's canvas seldom is.
+
+
+def pretrained_cfg(name: str) -> PretrainedCfg:
+    """Return what timm says of a network's published weights. Only registered names are taken."""
+    key = f"model.backbone={TIMM_PREFIX}{name}"
+    if not timm.is_model(name):
+        hint = did_you_mean(name, timm.list_models()) or " timm.list_models() lists those it has."
+        raise InputError(f"{key}: timm {timm.__version__} has no such network.{hint}")
+    try:
+        return timm.get_pretrained_cfg(name) or PretrainedCfg()
+    except RuntimeError:
+        known = timm.list_pretrained(f"{name.partition('.')[0]}.*") or [name.partition(".")[0]]
+        raise InputError(f"{key}: timm has no such tag. Choose from {', '.join(known)}.") from None
+
+
+class TimmBackbone(Backbone):
+    """Gives a detector's feature maps, or, with an `image_size`, timm's own pooled features."""
+
+    def __init__(self, name: str, norm: NormLayer, image_size: int | None = None) -> None:
+        super().__init__()
+        self.name, published = name, pretrained_cfg(name)
+        self.input_mean, self.input_std = tuple(published.mean), tuple(published.std)
+        if image_size:
+            sizing: Any = {"img_size": image_size} if published.fixed_input_size else {}
+            pooled = self._build_and_try((image_size, image_size), num_classes=0, **sizing)
+            self.channels, self.strides = [pooled.shape[1]], [image_size]
+        elif published.fixed_input_size:
+            raise self._refusal(
+                "takes images of one size only, and a detector's canvas varies. Choose a "
+                "convolutional network; this one can serve model=classifier and model=moco"
+            )
+        else:
+            self._choose_maps(self._build_and_try(_TRIAL_SIZE, features_only=True))
+        self.stages = _stages(self.network)
+        if norm is not nn.BatchNorm2d:
+            self._replace_norms(norm)
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        maps = self.network(images)
+        return [maps[level] for level in self._levels]
+
+    def pooled(self, images: Tensor) -> Tensor:
+        features: Tensor = self.network(images)
+        return features.float()
+
+    def published_module(self) -> nn.Module:
+        network: nn.Module = self.network
+        return network
+
+    def resized(self, name: str, tensor: Tensor) -> Tensor:
+        """Resample a transformer's position embedding to this image size, as timm does."""
+        own = getattr(self.network, "pos_embed", None)
+        grid = getattr(getattr(self.network, "patch_embed", None), "grid_size", None)
+        if not (name.endswith("pos_embed") and grid and isinstance(own, Tensor)):
+            return tensor
+        if not own.dim() == tensor.dim() == 3:
+            return tensor
+        class_tokens = own.shape[1] - math.prod(grid)
+        patches = tensor.shape[1] - class_tokens
+        if patches < 1 or math.isqrt(patches) ** 2 != patches:
+            return tensor
+        resampled: Tensor = resample_abs_pos_embed(tensor, list(grid), None, class_tokens)
+        return resampled
+
+    def _build_and_try(self, size: tuple[int, int], **options: Any) -> Any:
+        """Build the network, and return its output for a blank image of (height, width)."""
+        try:
+            self.network: Any = timm.create_model(self.name, pretrained=False, **options)
+            with torch.no_grad():
+                output = self.network.eval()(torch.zeros(1, 3, *size))
+        except Exception as error:  # Each of timm's networks complains in its own way.
+            need = "give feature maps" if "features_only" in options else f"take {size[0]} px"
+            raise self._refusal(
+                f"cannot {need} ({first_line(error)}). Choose another network, or image_size"
+            ) from None
+        self.network.train()
+        return output
+
+    def _choose_maps(self, maps: list[Tensor]) -> None:
+        """Take the last map of each stride from 4 on, and check that it is as timm says."""
+        info = self.network.feature_info
+        levels = {n: at for at, n in enumerate(info.reduction()) if n >= _FIRST_STAGE_STRIDE}
+        self.strides, self._levels = list(levels), list(levels.values())
+        self.channels = [info.channels()[level] for level in self._levels]
+        if self.strides[-len(_DETECTION_STRIDES) :] != _DETECTION_STRIDES:
+            raise self._refusal(
+                f"has feature maps at strides {info.reduction()}, and a detector needs them to end "
+                f"with {_DETECTION_STRIDES}. Choose another network"
+            )
+        for level, channels, stride in zip(self._levels, self.channels, self.strides, strict=True):
+            if maps[level].shape[1:] != (channels, *(side // stride for side in _TRIAL_SIZE)):
+                raise self._refusal(
+                    f"has a feature map that is not (channels, height / {stride}, width / "
+                    f"{stride}), as a detector needs. Choose another network"
+                )
+
+    def _replace_norms(self, norm: NormLayer) -> None:
+        """Swap in frozen or split batch norm, keeping the tensors' names and timm's activation."""
+        for path, old in list(self.network.named_modules()):
+            if not isinstance(old, _BatchNorm):
+                continue
+            if type(old) not in (nn.BatchNorm2d, BatchNormAct2d) or not old.affine:
+                raise self._refusal(
+                    f"has a {type(old).__name__} that cannot be frozen or split. Choose another "
+                    "network, or give a detector model.norm=live"
+                )
+            new: Any = norm(old.num_features)
+            new.eps = old.eps
+            new.load_state_dict(old.state_dict(), strict=False)
+            if isinstance(old, BatchNormAct2d):
+                new.drop, new.act = old.drop, old.act
+                new.register_forward_hook(_activate)
+            self.network.set_submodule(path, new)
+
+    def _refusal(self, reason: str) -> InputError:
+        return InputError(f"model.backbone={TIMM_PREFIX}{self.name}: {reason}.")
+
+
+def _activate(norm: Any, _: object, output: Tensor) -> Any:
+    return norm.act(norm.drop(output))
+
+
+def _stages(network: Any) -> dict[str, list[str]]:
+    """Name the stem, and `layer1` onwards: the modules up to each of timm's feature maps."""
+    # Feature extractors rename `stages.0` to `stages_0`, or put the whole network under `model`.
+    paths = [path for path, _ in network.named_modules()]
+    spelled = [f"{path.removeprefix('model.').replace('_', '.')}." for path in paths]
+    ends, stem_end = [], None
+    for info in getattr(network, "feature_info", ()):
+        module = f"{info['module'].replace('_', '.')}."
+        if inside := [at for at, path in enumerate(spelled) if path.startswith(module)]:
+            if info["reduction"] < _FIRST_STAGE_STRIDE:
+                stem_end = inside[-1]
+            else:
+                stem_end = inside[0] - 1 if stem_end is None else stem_end
+                ends.append(inside[-1])
+    # Whatever follows the last map, such as a final norm, belongs to the last stage.
+    bounds = [len(paths) if stem_end is None else stem_end, *ends[:-1]]
+    numbers = {path: sum(at > bound for bound in bounds) for at, path in enumerate(paths)}
+    stages: dict[str, list[str]] = {}
+    for number, path in sorted(_members(network, "", numbers), key=lambda member: member[0]):
+        name = f"layer{number}" if number else "stem"
+        stages.setdefault(name, []).append(f"network.{path}".rstrip("."))
+    return stages
+
+
+def _members(module: nn.Module, path: str, numbers: dict[str, int]) -> Iterator[tuple[int, str]]:
+    """Yield the largest modules that lie within one stage, and loose tensors, with their stages."""
+    if not module.state_dict():
+        return
+    inside = {numbers[name] for name, _ in module.named_modules(prefix=path) if name in numbers}
+    if len(inside) == 1:
+        yield inside.pop(), path
+        return
+    for name, _ in (*module.named_parameters(path, False), *module.named_buffers(path, False)):
+        yield numbers[path], name
+    for name, child in module.named_children():
+        yield from _members(child, f"{path}.{name}".lstrip("."), numbers)
