@@ -77,7 +77,7 @@ class Processes:
         try:
             flats = [torch.cat([tensor.reshape(-1) for tensor in bucket]) for bucket in buckets]
         except torch.OutOfMemoryError:
-            raise ProcessLostError(
+            raise RunError(
                 "Out of memory while exchanging gradients. Raise accumulation.steps."
             ) from None
         if group is not None:
@@ -177,7 +177,9 @@ class Processes:
         else:
             message = f"{type(error).__name__}: {first_line(error)}"
             show_error(f"Process {self.rank} failed: {message}")  # Its traceback follows.
-        if not self.is_main and self._links.store is not None:
+        # A lost peer is no news, and if it held the store, torch would print a C++ stack trace.
+        is_own_failure = not isinstance(error, ProcessLostError)
+        if is_own_failure and not self.is_main and self._links.store is not None:
             report = f"Process {self.rank} failed: {message}".encode(errors="backslashreplace")
             with suppress(RuntimeError):  # The store may have gone with the main process.
                 self._links.store.compare_set(_FAILURE_KEY, "", report)  # The first one stays.
