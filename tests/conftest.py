@@ -24,6 +24,7 @@ torch.set_num_threads(1)
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the guarantees are tested")
     parser.addoption("--simulate", action="store_true", help="make cuda the simulated device")
+    parser.addoption("--all-backbones", action="store_true", help="try more of timm's networks")
 
 
 def pytest_configure(config):
