@@ -18,6 +18,7 @@ class Plan:
     log_every: int
     stop_after: int | None = None
     evaluate_at_start: bool = False
+    validation_samples: int = 0  # per evaluation
 
     @property
     def last_step(self) -> int:

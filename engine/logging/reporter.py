@@ -14,6 +14,7 @@ from halfstep.engine.contract import Batch, Evaluation
 from halfstep.engine.device import peak_memory_gib
 from halfstep.engine.evaluation import is_scored
 from halfstep.engine.logging.metrics_log import MetricsLog
+from halfstep.engine.logging.time_estimate import TimeEstimate
 from halfstep.engine.logging.timings import WAITING
 from halfstep.engine.progress import Plan, Progress
 from halfstep.engine.update import Outcome, Updater
@@ -47,6 +48,7 @@ class Reporter:
         self._images, self._training_seconds = 0, 0.0
         self._at_last_row = (0, 0.0)
         self._stuck: list[str] = []
+        self._estimate = TimeEstimate(plan, updater.freezer.unfreeze_steps().values())
         self._started = self._last_event = time.monotonic()
         self._last_line = self._last_redraw = -math.inf
         self._bar = bars.Progress(
@@ -77,6 +79,7 @@ class Reporter:
         now, step = time.monotonic(), self._progress.step
         self._images += self._plan.samples_at(step - 1)
         self._training_seconds += now - self._last_event
+        self._estimate.updated(step, now - self._last_event)
         self._last_event = now
         loss = sum(outcome.losses.values())
         if outcome.skipped_for:

@@ -25,7 +25,7 @@ from halfstep.engine.update import Updater
 from halfstep.errors import InputError, first_line
 
 
-def build_plan(config: ResolvedConfig, order: Order) -> Plan:
+def build_plan(config: ResolvedConfig, order: Order, validation_samples: int = 0) -> Plan:
     return Plan(
         samples=order.samples,
         batch_size=order.batch_size,
@@ -35,6 +35,7 @@ def build_plan(config: ResolvedConfig, order: Order) -> Plan:
         log_every=config.log_every_steps,
         stop_after=config.stop_after,
         evaluate_at_start=config.evaluate_at_start,
+        validation_samples=validation_samples,
     )
 
 

@@ -54,7 +54,7 @@ def run_training(request: TrainRequest, task: Task[Any, Any] | None = None) -> R
             setup = processes.run_on_all(
                 partial(set_up_run, config, start.checkpoint, processes, task)
             )
-            plan = build_plan(setup.config, setup.order)
+            plan = build_plan(setup.config, setup.order, setup.data.validation.samples)
             progress = processes.run_on_all(partial(restore_progress, start, setup, plan))
             updater = processes.run_on_all(
                 partial(build_updater, setup.config, setup.model, plan, start.checkpoint, processes)
