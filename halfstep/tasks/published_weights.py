@@ -13,11 +13,11 @@ from halfstep.models.backbones.resnet import RESNETS
 IMAGENET, COCO = "imagenet", "coco"
 # By model: the address, and the start of the file's SHA-256.
 COCO_FILES = {
-    "yolov3": "https://pjreddie.com/media/files/yolov3.weights"
+    "yolov3": "https://data.pjreddie.com/files/yolov3.weights"
     "#sha256=523e4e69e1d015393a1b0a441cef1d9c7659e3eb2d7e15f793",
-    "yolov3_spp": "https://pjreddie.com/media/files/yolov3-spp.weights"
+    "yolov3_spp": "https://data.pjreddie.com/files/yolov3-spp.weights"
     "#sha256=87a1e8c85c763316f34e428f2295e1db9ed4abcec59dd9544f",
-    "yolov3_tiny": "https://pjreddie.com/media/files/yolov3-tiny.weights"
+    "yolov3_tiny": "https://data.pjreddie.com/files/yolov3-tiny.weights"
     "#sha256=dccea06f59b781ec1234ddf8d1e94b9519a97f4245748a7d4d",
     "faster_rcnn": "https://download.pytorch.org/models/fasterrcnn_resnet50_fpn_coco-258fb6c6.pth"
     "#sha256=258fb6c6",
