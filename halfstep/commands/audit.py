@@ -19,6 +19,7 @@ from halfstep.files import user_path
 from halfstep.models.yolo.weights_file import is_darknet_file
 from halfstep.terminal import table
 from halfstep.training.divergence import Divergence
+from halfstep.training.model_choice import with_model_of_weights
 from halfstep.training.setup import RunSetup, set_up_run
 
 log = logging.getLogger(__name__)
@@ -62,6 +63,8 @@ def _prepare(request: TrainRequest) -> tuple[RunSetup, Checkpoint | None, float]
     if checkpoint and (saved_model == config.model.name or "model" not in request.choices):
         config = apply_request(checkpoint["config"], request)
         config = with_values(config, {"weights": request.values["weights"]})
+    else:
+        config = with_model_of_weights(config, request)
     has_other_data = request.values.keys() & {"data.root", "data.annotations", "image_size"}
     scale = config.precision.loss_scale.initial
     if not checkpoint or has_other_data or saved_model != config.model.name:

@@ -30,7 +30,7 @@ from halfstep.tasks.initial_weights import (
     resolve_backbone,
     start_from,
 )
-from halfstep.tasks.published_weights import COCO, is_published_name
+from halfstep.tasks.published_weights import COCO, DEFAULT_MODEL, is_published_name
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ def _read_foreign_model(
     if path:
         name = name or model_in(source, path) or ("darknet" if is_darknet_file(path) else None)
     else:
-        name = (name or "yolov3") if source == COCO else None
+        name = (name or DEFAULT_MODEL) if source == COCO else None
     if name:
         tree = compose_tree({"model": name}, request.values)
         config, weights = read_weights_for(validate(tree, TrainConfig), source, path)

@@ -36,7 +36,7 @@ def model_in(source: str, path: Path) -> str | None:
     if name and name not in BUILT_IN_MODELS:
         raise InputError(
             f"weights={source}: holds your own model, and a checkpoint never says which code to "
-            f"run. Give model={name}, or another model to load its backbone into."
+            "run. Give model=NAME: that one, or another to load its backbone into."
         )
     return name
 

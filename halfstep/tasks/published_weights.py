@@ -11,6 +11,7 @@ from halfstep.models.backbones.base import TIMM_PREFIX
 from halfstep.models.backbones.resnet import RESNETS
 
 IMAGENET, COCO = "imagenet", "coco"
+DEFAULT_MODEL = "yolov3"  # as in conf/config.yaml
 # By model: the address, and the start of the file's SHA-256.
 COCO_FILES = {
     "yolov3": "https://data.pjreddie.com/files/yolov3.weights"

@@ -18,6 +18,7 @@ from halfstep.errors import InputError
 from halfstep.files import user_path
 from halfstep.tasks.base import Metadata
 from halfstep.terminal import argument
+from halfstep.training.model_choice import with_model_of_weights
 from halfstep.training.setup import RunSetup
 
 log = logging.getLogger(__name__)
@@ -39,12 +40,12 @@ def find_start(request: TrainRequest, world_size: int, locks: ExitStack) -> Star
     elif resume == "auto" and target and target.holds_a_run():
         locks.enter_context(target.locked())
         if not (newest := target.checkpoints.read_newest()):
-            return _start_again(request.new_run, target)
+            return _start_again(with_model_of_weights(request.new_run, request), target)
         start = _from_checkpoint(request, target, *newest)
     else:
         if target:
             _refuse_if_taken(target)
-        return Start(request.new_run)
+        return Start(with_model_of_weights(request.new_run, request))
     return _adapt_to_world_size(start, request, world_size)
 
 

@@ -17,6 +17,7 @@ from halfstep.engine.checkpoint.format import Checkpoint
 from halfstep.engine.device import choose_device, describe_device, is_out_of_memory, to_device
 from halfstep.errors import InputError, first_line
 from halfstep.tasks.base import Task
+from halfstep.training.model_choice import with_model_of_weights
 from halfstep.training.setup import RunSetup, set_up_run
 from halfstep.verification.accumulation import Passes, check_accumulation, few_samples
 from halfstep.verification.reference import run_reference
@@ -84,6 +85,7 @@ def _in_one_process(request: TrainRequest) -> TrainConfig:
     """The same micro-batches in one process, uncompiled, and repeatable on a GPU."""
     if (config := request.new_run) is None:
         raise InputError("resume= has no meaning here. Give the keys that started the run.")
+    config = with_model_of_weights(config, request)
     steps = (config.accumulation.steps or 1) * config.devices
     fixed = {"devices": 1, "compile": False, "deterministic": True, "profile": False}
     return with_values(config, {"accumulation.steps": steps, **fixed})

@@ -121,5 +121,5 @@ def test_the_published_tiny_weights_get_their_own_mask(messages):
     assert second_head() == second_head("model=yolov3_tiny") == stock
     assert messages.text.count("change that to mask=1,2,3") == 2
     Path("net.cfg").write_text(later.replace("leaky", "mish"))
-    with pytest.raises(InputError, match="another network.*model=darknet"):
+    with pytest.raises(InputError, match=r"another network.*model=darknet"):
         load("model=yolov3_tiny")

@@ -151,7 +151,8 @@ def test_a_run_gives_its_model_when_none_is_named(halfstep):
     halfstep.train(*FAMILIES["classifier"], "model.backbone=resnet34", "epochs=1", "run_dir=first")
     keys = [key for key in TINY_RUN if not key.startswith("model=")]
     halfstep("train", *keys, "weights=first", "stop_after=1", "run_dir=second")
-    assert checkpoint_of("second")["config"]["model"]["backbone"] == "resnet34"
+    model = checkpoint_of("second")["config"]["model"]
+    assert (model["name"], model["backbone"]) == ("classifier", "resnet34")
     shallower = halfstep("eval", "weights=first", "model.backbone=resnet18", status=2)
     assert "does not fit" in shallower.err
 

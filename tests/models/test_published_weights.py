@@ -59,7 +59,8 @@ def server(tmp_path, monkeypatch):
 
 def test_a_download_is_cached_and_fetched_again_if_damaged(server):
     url = f"{server.url}#sha256={hashlib.sha256(server.body).hexdigest()[:8]}"
-    assert download_url(url) == (file := download_url(server.url))
+    file = download_url(url)
+    assert download_url(server.url) == file
     assert server.requests == 1
     file.write_bytes(b"weighty")
     assert (download_url(url).read_bytes(), server.requests) == (b"weights", 2)
