@@ -1,5 +1,6 @@
-"""Geometric augmentation of detection samples: flips, scale, shift and mosaic."""
+"""Geometric augmentation of detection samples: flips, scale, rotation, shift and mosaic."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from halfstep.data.canvas import Canvas, Pixels
+from halfstep.data.canvas import PADDING_GREY, Canvas, Pixels
 from halfstep.data.colour import draw_colour_map
 from halfstep.data.dataset import CROWD, Objects, Split
 from halfstep.data.fitted_images import FittedImages
@@ -29,6 +30,8 @@ class Augmentation:
     contrast: float = 0
     saturation: float = 0
     hue: float = 0
+    rotate: float = 0
+    mosaic_until: float = 1
 
 
 class Sample(NamedTuple):
@@ -46,13 +49,18 @@ class Augmenter:
     settings: Augmentation
     fresh: FreshSamples | None = None  # If given, it supplies the images and their objects.
 
-    def sample(self, index: int, rng: np.random.Generator, canvas: Canvas) -> Sample:
-        """Draw an image on the canvas, alone or in a mosaic. All randomness is from `rng`."""
+    def sample(
+        self, index: int, rng: np.random.Generator, canvas: Canvas, progress: float = 0
+    ) -> Sample:
+        """Draw an image on the canvas, alone or in a mosaic. All randomness is from `rng`.
+
+        `progress` is the fraction of the run that has passed.
+        """
         settings = self.settings
         pixels = canvas.blank()
         extent = np.array(pixels.shape[1::-1])
         # Each piece is an image, its window on the canvas, and the point of it placed at `pin`.
-        if rng.random() < settings.mosaic:
+        if rng.random() < settings.mosaic and progress < settings.mosaic_until:
             pin = np.round(extent * rng.uniform(0.3, 0.7, 2)).astype(np.int64)
             members = rng.permutation([index, *rng.integers(len(self.split), size=3)])
             corners = np.array([[0, 0], [0, 1], [1, 0], [1, 1]])
@@ -67,6 +75,8 @@ class Augmenter:
         boxes, labels, visible = [], [], []
         for member, window, pinned_point in pieces:
             image, whole, own_labels = self._flip_and_scale(member, rng, canvas)
+            if settings.rotate:
+                image, whole = _rotate(image, whole, rng.uniform(-settings.rotate, settings.rotate))
             origin = np.floor(pin - pinned_point * image.shape[1::-1]).astype(np.int64)
             _paste(pixels, image, origin, window)
             clipped = (whole + np.tile(origin, 2)).clip(window[[0, 1, 0, 1]], window[[2, 3, 2, 3]])
@@ -113,6 +123,25 @@ class Augmenter:
         ((image, objects),) = self.fresh.draw(index, int(rng.integers(2**32)))
         trained_on = objects.select(objects.kinds != CROWD)
         return np.asarray(image), np.array(image.size), np.ones(2, np.float32), trained_on
+
+
+def _rotate(
+    image: Pixels, boxes: NDArray[np.float32], degrees: float
+) -> tuple[Pixels, NDArray[np.float32]]:
+    """Turn an image anticlockwise, in a frame that grows to hold it.
+
+    A box bounds its turned inscribed ellipse. Bounding its turned corners would make it up to twice
+    too large in area, since few objects reach those.
+    """
+    turned = Image.fromarray(image).rotate(
+        degrees, Image.Resampling.BILINEAR, expand=True, fillcolor=(PADDING_GREY,) * 3
+    )
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    turn = np.array([[cos, -sin], [sin, cos]])
+    starts, ends = boxes[:, :2], boxes[:, 2:]
+    centres = ((starts + ends - image.shape[1::-1]) @ turn + turned.size) / 2
+    reach = np.sqrt((ends - starts) ** 2 @ turn**2) / 2
+    return np.asarray(turned), np.hstack([centres - reach, centres + reach], dtype=np.float32)
 
 
 def _paste(

@@ -25,13 +25,18 @@ class TrainingBatches:
     augmenter: Augmenter
     order: Order
     multiscale_canvases: Sequence[Canvas] = ()
+    epochs: float = math.inf  # the run's length, by which mosaic ends
 
     def __getitem__(self, step: int) -> dict[str, Tensor]:
         """`images` (N, H, W, 3) uint8, `colour_maps` (N, 3, 4), and padded `boxes` and `labels`."""
         canvases = self.multiscale_canvases or [self.augmenter.images.canvas]
         draw = self.order.batch_generator(step // _STEPS_PER_SCALE)
         canvas = canvases[int(draw.integers(len(canvases)))]
-        samples = [self.augmenter.sample(index, rng, canvas) for index, rng in self.order.at(step)]
+        progress = step / (self.epochs * self.order.steps_per_epoch)
+        samples = [
+            self.augmenter.sample(index, rng, canvas, progress)
+            for index, rng in self.order.at(step)
+        ]
         if not samples:
             return {}
         pixels, boxes, labels, colour_maps, cropped_boxes = zip(*samples, strict=True)

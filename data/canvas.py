@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Resize = Literal["letterbox", "stretch"]
 Pixels = NDArray[np.uint8]  # (H, W, 3), RGB
 
-_PADDING_GREY = 128
+PADDING_GREY = 128
 _MAX_RESCALING = 1.4
 _FITTING_PERCENTILE = 90  # A few odd images shrink rather than widen the canvas for all.
 
@@ -53,7 +53,7 @@ class Canvas:
         return fitted
 
     def blank(self) -> Pixels:
-        return np.full((self.height, self.width, 3), _PADDING_GREY, np.uint8)
+        return np.full((self.height, self.width, 3), PADDING_GREY, np.uint8)
 
     def centre(self, image: Pixels) -> tuple[Pixels, tuple[int, int]]:
         """Centre a fitted image on the canvas. Return the pixels, and its left and top there."""

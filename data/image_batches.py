@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,16 +13,21 @@ from torch import Tensor
 from halfstep.data.canvas import Canvas
 from halfstep.data.dataset import ImageSplit
 from halfstep.data.fitted_images import FittedImages
-from halfstep.data.order import Order
+from halfstep.data.mixing import Mixing
+from halfstep.data.order import MIXING_STREAM, ROTATE_AND_ERASE_STREAM, Order
 from halfstep.data.own_datasets import FreshSamples
 from halfstep.data.rendering import COLOUR_OPERATIONS, render
 from halfstep.data.views import (
     BLUR,
+    ERASE,
     GREY,
+    ROTATE,
     UNIFORMS_PER_VIEW,
+    UNIFORMS_TO_ROTATE_AND_ERASE,
     ViewAugmentation,
     centre_views,
     draw_views,
+    with_rotation_and_erasing,
 )
 
 _MAX_STORED_SCALE = 1.5  # Crops are cut from a copy this much larger than image_size.
@@ -68,36 +73,54 @@ class AugmentedViews:
     image_size: int
     views_per_image: int
     fresh: FreshSamples | None = None  # If given, it supplies each view's image and label.
+    mixing: Mixing | None = None
 
     def __getitem__(self, step: int) -> dict[str, Tensor]:
-        indices = self.order.indices(step)
+        order = replace(self.order, overlaps=self.mixing is not None)
+        indices = order.indices(step)
         if not len(indices):
             return {}
         if self.fresh:
-            request, sizes = self._draw(self.fresh, step)
+            request, sizes = self._draw(self.fresh, order.seeds(step))
         else:
             request = self.stored.request(indices)
             sizes = self.stored.split.sizes[indices].repeat(self.views_per_image, axis=0)
-        uniforms = self.order.uniforms(step, self.views_per_image * UNIFORMS_PER_VIEW)
-        views = draw_views(sizes, uniforms.reshape(-1, UNIFORMS_PER_VIEW), self.settings)
+        uniforms = order.uniforms(step, self.views_per_image * UNIFORMS_PER_VIEW)
+        views = draw_views(sizes, uniforms.reshape(len(sizes), -1), self.settings)
+        if self.settings.rotate or self.settings.erase:
+            count = self.views_per_image * UNIFORMS_TO_ROTATE_AND_ERASE
+            uniforms = order.uniforms(step, count, ROTATE_AND_ERASE_STREAM).reshape(len(sizes), -1)
+            views = with_rotation_and_erasing(views, uniforms, self.settings)
+        if self.mixing:
+            rng = order.batch_generator(step, MIXING_STREAM)
+            mixes = self.mixing.draw(rng, len(order.whole_batch(step)))
+            request["mixes"] = torch.from_numpy(mixes[order.shard(step)])
         by_image = torch.from_numpy(views).unflatten(0, (len(indices), self.views_per_image))
         return request | {"views": by_image}
 
     def finish(self, request: dict[str, Tensor], step: int) -> dict[str, Tensor]:
-        """On the device: `images` (N, views, side, side, 3) uint8, `labels` and `indices` (N,)."""
+        """On the device: `images` (N, views, side, side, 3) uint8, `labels` and `indices` (N,).
+
+        With mixing, `labels` are (N, classes) probabilities.
+        """
         settings, count = self.settings, self.views_per_image
         sources = request["drawn"].unbind(1) if self.fresh else [self.stored.fetch(request)] * count
         rng, rendered = self.order.batch_generator(step), []
+        later = {GREY: settings.grey, BLUR: settings.blur}
+        later |= {ROTATE: settings.rotate, ERASE: settings.erase}
         for stored, views in zip(sources, request["views"].unbind(dim=1), strict=True):
             operations = rng.permutation(COLOUR_OPERATIONS).tolist() if settings.jitter else []
-            operations += [op for op, p in ((GREY, settings.grey), (BLUR, settings.blur)) if p]
+            operations += [operation for operation, amount in later.items() if amount]
             rendered.append(render(stored, views, self.image_size, operations))
         kept = {name: request[name] for name in ("labels", "indices")}
-        return {"images": torch.stack(rendered, dim=1), **kept}
+        batch = {"images": torch.stack(rendered, dim=1), **kept}
+        return self.mixing.apply(batch, request["mixes"]) if self.mixing else batch
 
-    def _draw(self, fresh: FreshSamples, step: int) -> tuple[dict[str, Tensor], NDArray[np.int64]]:
+    def _draw(
+        self, fresh: FreshSamples, seeds: dict[int, int]
+    ) -> tuple[dict[str, Tensor], NDArray[np.int64]]:
         """`drawn` is (N, views, side, side, 3). The (N × views, 2) sizes are before stretching."""
-        seeds, side = self.order.seeds(step), self.stored.side
+        side = self.stored.side
         drawn = [fresh.draw(index, seed, self.views_per_image) for index, seed in seeds.items()]
         images = [image for views in drawn for image, _ in views]
         squares = (each.resize((side, side), Image.Resampling.BILINEAR) for each in images)

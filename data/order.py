@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from halfstep.shards import shard_start
 
-_ORDER_STREAM, _SAMPLE_STREAM, _BATCH_STREAM = 1, 2, 3
+# Each kind of draw has its own stream, so that turning one on changes no other.
+_ORDER_STREAM, _SAMPLE_STREAM, _BATCH_STREAM, ROTATE_AND_ERASE_STREAM, MIXING_STREAM = range(1, 6)
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Order:
     seed: int
     rank: int = 0
     world_size: int = 1
+    overlaps: bool = False  # A shard then ends with the batch's next sample too, to be mixed in.
 
     @property
     def steps_per_epoch(self) -> int:
@@ -32,9 +34,15 @@ class Order:
 
     def indices(self, step: int) -> NDArray[np.int64]:
         """Return this process's shard of the batch, which may be empty."""
-        whole = self.whole_batch(step)
-        start, end = (shard_start(len(whole), self.rank + each, self.world_size) for each in (0, 1))
-        return whole[start:end]
+        whole, shard = self.whole_batch(step), self.shard(step)
+        if self.overlaps and 0 < len(whole[shard]) < len(whole):
+            return whole.take(range(shard.start, shard.stop + 1), mode="wrap")
+        return whole[shard]
+
+    def shard(self, step: int) -> slice:
+        """Return this process's own rows of the whole batch."""
+        size = len(self.whole_batch(step))
+        return slice(*(shard_start(size, self.rank + each, self.world_size) for each in (0, 1)))
 
     def whole_batch(self, step: int) -> NDArray[np.int64]:
         epoch, place = divmod(step, self.steps_per_epoch)
@@ -54,9 +62,9 @@ class Order:
         epoch, indices = step // self.steps_per_epoch, self.indices(step).tolist()
         return {index: zlib.crc32(f"{epoch}/{index}/{self.seed}".encode()) for index in indices}
 
-    def uniforms(self, step: int, count: int) -> NDArray[np.float64]:
+    def uniforms(self, step: int, count: int, stream: int = _SAMPLE_STREAM) -> NDArray[np.float64]:
         """Return (N, count) numbers in [0, 1), keyed like `at` but much cheaper per sample."""
-        position = [_SAMPLE_STREAM, step // self.steps_per_epoch, self.seed]
+        position = [stream, step // self.steps_per_epoch, self.seed]
         key = np.random.SeedSequence(position).generate_state(1, np.uint64)
         counters = (self.indices(step)[:, None] * count + np.arange(count)).astype(np.uint64)
         # SplitMix64, whose output at any place in its sequence can be computed directly.
@@ -66,8 +74,8 @@ class Order:
         uniforms: NDArray[np.float64] = (bits >> np.uint64(11)) * 2.0**-53
         return uniforms
 
-    def batch_generator(self, step: int) -> np.random.Generator:
-        return np.random.default_rng([_BATCH_STREAM, step, self.seed])
+    def batch_generator(self, step: int, stream: int = _BATCH_STREAM) -> np.random.Generator:
+        return np.random.default_rng([stream, step, self.seed])
 
 
 @lru_cache(maxsize=2)

@@ -4,32 +4,43 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from halfstep.data.views import (
     BLUR,
     BRIGHTNESS,
     CONTRAST,
+    ERASE,
     GREY,
     HEIGHT,
     HUE,
     LEFT,
+    ROTATE,
     SATURATION,
     TOP,
     WIDTH,
 )
 
 COLOUR_OPERATIONS = (BRIGHTNESS, CONTRAST, SATURATION, HUE)
+_ERASED_GREY = 128
 _CPU_CHUNK_VALUES = 2**17  # A chunk that stays in the cache is twice as fast.
 
 
 def render(images: Tensor, views: Tensor, side: int, operations: Sequence[int] = ()) -> Tensor:
-    """(N, H, W, 3) uint8 and (N, 10) views → (N, side, side, 3) uint8.
+    """(N, H, W, 3) uint8 and (N, columns) views → (N, side, side, 3) uint8.
 
     `operations` names the views' columns to apply after the crop, in order.
     """
     chunk = len(images) if images.is_cuda else max(1, _CPU_CHUNK_VALUES // images[0].numel())
     pieces = zip(images.split(chunk), views.split(chunk), strict=True)
     return torch.cat([_render(*piece, side, operations) for piece in pieces])
+
+
+def rectangle_masks(corners: Tensor, side: int) -> Tensor:
+    """(N, 4) x0, y0, x1, y1 in fractions → (N, side, side): whether a pixel's centre is inside."""
+    centres = (torch.arange(side, device=corners.device) + 0.5) / side
+    columns, rows = ((corners[:, :2, None] <= centres) & (centres < corners[:, 2:, None])).unbind(1)
+    return rows[:, :, None] & columns[:, None]
 
 
 def _render(images: Tensor, views: Tensor, side: int, operations: Sequence[int]) -> Tensor:
@@ -53,6 +64,10 @@ def _render(images: Tensor, views: Tensor, side: int, operations: Sequence[int])
         elif operation == BLUR:
             kernel = _gaussian(views[:, BLUR], side)
             pixels = _filter(pixels, kernel, kernel)
+        elif operation == ROTATE:
+            pixels = _rotate(pixels, views[:, ROTATE, None, None])
+        elif operation == ERASE:
+            pixels.masked_fill_(rectangle_masks(views[:, ERASE:], side)[:, None], _ERASED_GREY)
     return pixels.add_(0.5).clamp_(0, 255).to(torch.uint8).permute(0, 2, 3, 1).contiguous()
 
 
@@ -72,6 +87,15 @@ def _resampling(start: Tensor, extent: Tensor, inputs: int, outputs: int) -> Ten
     weights *= (sources - (start + extent / 2)).abs() <= (extent.abs() / 2).clamp(min=0.5)
     is_on_image = (centres > 0) & (centres < inputs)
     return weights.mul_(is_on_image / weights.sum(dim=2, keepdim=True).clamp(min=1e-6))
+
+
+def _rotate(pixels: Tensor, radians: Tensor) -> Tensor:
+    """Turn square images anticlockwise about their centres, which leaves black corners."""
+    side, cos, sin = pixels.shape[2], radians.cos(), radians.sin()
+    x = (2 * torch.arange(side, device=pixels.device) + 1) / side - 1
+    y = x[:, None]
+    sources = torch.stack([cos * x - sin * y, sin * x + cos * y], dim=-1)
+    return F.grid_sample(pixels, sources, align_corners=False)
 
 
 def _gaussian(sigma: Tensor, side: int) -> Tensor:

@@ -12,10 +12,14 @@ from numpy.typing import NDArray
 
 # A view's columns. The window is in fractions of the image, and a negative extent flips it.
 LEFT, TOP, WIDTH, HEIGHT, BRIGHTNESS, CONTRAST, SATURATION, HUE, GREY, BLUR = range(10)
+# If asked for: an angle in radians, and from ERASE on x0, y0, x1, y1 in fractions of the view.
+ROTATE, ERASE = 10, 11
 
 _CROP_TRIES = 10
 UNIFORMS_PER_VIEW = 2 * _CROP_TRIES + 14
+UNIFORMS_TO_ROTATE_AND_ERASE = 6
 _MAX_ASPECT = 4 / 3
+_ERASED_AREA, _MAX_ERASED_ASPECT = (0.02, 0.33), 3.3
 _BLUR_SIGMA = (0.1, 2.0)
 
 Floats = NDArray[np.float64]
@@ -36,6 +40,8 @@ class ViewAugmentation:
     hue: float = 0
     grey: float = 0
     blur: float = 0
+    rotate: float = 0
+    erase: float = 0
 
 
 def centre_views(sizes: NDArray[np.int64], share: float) -> NDArray[np.float32]:
@@ -73,6 +79,19 @@ def draw_views(
     views[:, GREY] = greys < settings.grey
     views[:, BLUR] = (blurs < settings.blur) * np.interp(sigma, (0, 1), _BLUR_SIGMA)
     return views
+
+
+def with_rotation_and_erasing(
+    views: NDArray[np.float32], uniforms: Floats, settings: ViewAugmentation
+) -> NDArray[np.float32]:
+    """(N, 10) views and (N, UNIFORMS_TO_ROTATE_AND_ERASE) numbers in [0, 1) → (N, 15) views."""
+    angle, erases, area, aspect, place = np.split(uniforms, [1, 2, 3, 4], axis=1)
+    area = np.interp(area, (0, 1), _ERASED_AREA) * (erases < settings.erase)
+    aspect = _MAX_ERASED_ASPECT ** (2 * aspect - 1)
+    extent = np.sqrt(np.hstack([area * aspect, area / aspect])).clip(max=1)
+    start = place * (1 - extent)
+    radians = (2 * angle - 1) * math.radians(settings.rotate)
+    return np.hstack([views, radians, start, start + extent], dtype=np.float32)
 
 
 def _random_crops(

@@ -17,7 +17,9 @@ augment:
   flip_vertical: 0
   scale: 0.2
   shift: 0.1
+  rotate: 0
   mosaic: 0
+  mosaic_until: 1
   brightness: 0.2
   contrast: 0.2
   saturation: 0.3

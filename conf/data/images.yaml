@@ -16,6 +16,7 @@ augment: # All off. Each model's file turns on what it needs.
   flip: 0
   flip_vertical: 0
   shift: 0
+  rotate: 0
   jitter: 0
   brightness: 0
   contrast: 0
@@ -23,3 +24,8 @@ augment: # All off. Each model's file turns on what it needs.
   hue: 0
   grey: 0
   blur: null # 0.5 for MoCo v2 over 64 px, else 0
+  erase: 0
+  mixup: 0
+  mixup_alpha: 0.2
+  cutmix: 0
+  cutmix_alpha: 1

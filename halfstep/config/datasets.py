@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
-from halfstep.config.section import Fraction, Section, Text
+from halfstep.config.section import Fraction, Positive, Section, Text
 
 _Images = Annotated[int, Field(ge=1, le=10**6)]
 UpToHalf = Annotated[float, Field(ge=0, le=0.5)]
@@ -27,6 +27,8 @@ class Augment(Section):
     """The probability of an upside-down flip."""
     shift: UpToHalf = 0
     """Images are shifted by up to this fraction of their size."""
+    rotate: Annotated[float, Field(ge=0, le=180)] = 0
+    """Images are rotated by up to this many degrees, either way."""
     brightness: Fraction = 0
     """Brightness is multiplied by 1 ± up to this."""
     contrast: Fraction = 0
@@ -42,6 +44,8 @@ class DetectionAugment(Augment):
     """Detection: images grow or shrink by a factor of up to 1 + this."""
     mosaic: Fraction = 0
     """Detection: the probability of joining an image with three others."""
+    mosaic_until: Fraction = 1
+    """Detection: the fraction of the run after which mosaic is turned off."""
 
 
 class DataBase(Section):
@@ -130,6 +134,16 @@ class ImageAugment(Augment):
     """Classifier, MoCo: the probability of turning grey."""
     blur: Fraction | None = None
     """Classifier, MoCo: the probability of a blur. Null: 0.5 for MoCo v2 over 64 px, else 0."""
+    erase: Fraction = 0
+    """Classifier, MoCo: the probability of random erasing, which greys 2% to 33% of an image."""
+    mixup: Fraction = 0
+    """Classifier: the probability of mixup, which blends an image and its label with another."""
+    mixup_alpha: Positive = 0.2
+    """Classifier: mixup's proportion is drawn from Beta(alpha, alpha)."""
+    cutmix: Fraction = 0
+    """Classifier: the probability of CutMix, which pastes in a rectangle of another image."""
+    cutmix_alpha: Positive = 1
+    """Classifier: CutMix's area is drawn from Beta(alpha, alpha)."""
 
 
 class ImageData(DataBase):

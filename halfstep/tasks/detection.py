@@ -108,7 +108,9 @@ class DetectionTask(base.Task[DetectionDataset, Detector]):
         splits = [(dataset.train, train), (dataset.val, val)]
         warnings = [] if config.data.is_generated else size_warnings(splits, model.max_detections)
         return base.TaskData(
-            TrainingBatches(augmenter, order, _multiscale_canvases(config.model, canvas)),
+            TrainingBatches(
+                augmenter, order, _multiscale_canvases(config.model, canvas), config.epochs
+            ),
             _evaluation_data(model, dataset.val, val, dataset.classes, order.batch_size),
             summary={
                 "data": f"{dataset.description}\n"

@@ -12,6 +12,7 @@ from halfstep.config.schema import TrainConfig
 from halfstep.config.validation import with_defaults
 from halfstep.data.dataset import ImageDataset, ImageSource, ImageSplit
 from halfstep.data.image_batches import AugmentedViews, CentreViews, StoredImages, stored_side
+from halfstep.data.mixing import MIXING_KEYS, Mixing
 from halfstep.data.views import ViewAugmentation
 from halfstep.engine.checkpoint.weight_sources import Weights
 from halfstep.engine.contract import Batch
@@ -64,10 +65,20 @@ class ImageTask(base.Task[ImageDataset, ModelT]):
             for each in [val] if fresh else [train, val]:
                 each.cache_on(choose_device(config.device))
         size = image_size(config)
-        augmentation = ViewAugmentation(**config.data.augment.model_dump())
+        keys = config.data.augment.model_dump()
+        mixing = Mixing(len(dataset.classes), **{key: keys.pop(key) for key in MIXING_KEYS})
+        batches = AugmentedViews(
+            train,
+            run.order,
+            ViewAugmentation(**keys),
+            size,
+            self.views_per_image,
+            fresh,
+            mixing if mixing.mixup or mixing.cutmix else None,
+        )
         storage = describe_storage(config.data, train.total_bytes + val.total_bytes)
         return TaskData(
-            AugmentedViews(train, run.order, augmentation, size, self.views_per_image, fresh),
+            batches,
             self.validation_data(config, dataset.classes, train, val),
             summary={
                 "data": f"{dataset.description}\n"

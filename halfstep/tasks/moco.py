@@ -11,6 +11,7 @@ from halfstep.config.resolve import ResolvedConfig, total_steps
 from halfstep.config.schema import TrainConfig
 from halfstep.data.dataset import ImageDataset
 from halfstep.data.image_batches import StoredImages
+from halfstep.errors import InputError
 from halfstep.models.moco import Moco
 from halfstep.models.moco.monitor import FeatureMonitor
 from halfstep.tasks import base, images
@@ -24,6 +25,15 @@ class MocoTask(images.ImageTask[Moco]):
     views_per_image = 2
     next_command = "train model=classifier freeze=backbone"
     evaluates_with_training_split = True  # which supplies the neighbours
+
+    def read_dataset(self, config: TrainConfig, *, to_train: bool) -> ImageDataset:
+        for key in ("mixup", "cutmix"):
+            if getattr(config.data.augment, key):
+                raise InputError(
+                    f"data.augment.{key} mixes labels, and model=moco trains without them. Leave "
+                    "it out, or use model=classifier."
+                )
+        return super().read_dataset(config, to_train=to_train)
 
     def own_defaults(self, config: TrainConfig, train_images: int) -> dict[str, Any]:
         is_small = images.image_size(config) <= images.MAX_SMALL_IMAGE

@@ -77,9 +77,11 @@ def _draw_detection_batch(load_batch: LoadBatch, classes: list[str], file: Path)
 def _draw_views(load_batch: LoadBatch, classes: list[str], file: Path) -> None:
     """Draw (N, views, H, W, 3) images, with one column per image and one row per view."""
     batch = {name: tensor[:_MAX_BATCH_IMAGES].cpu() for name, tensor in load_batch().items()}
-    tiles = []
+    labels, tiles = batch["labels"], []
+    if labels.is_floating_point():  # A mixed image is named after its largest share.
+        labels = labels.argmax(dim=1)
     for views in batch["images"].unbind(dim=1):
-        for image, label in zip(views, batch["labels"].tolist(), strict=True):
+        for image, label in zip(views, labels.tolist(), strict=True):
             shown = [Label(classes[label], label)] if classes else []
             tiles.append(draw_labels(Image.fromarray(image.numpy()), shown, 160))
     save_grid(tiles, len(batch["images"]), file)

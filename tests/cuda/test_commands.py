@@ -123,6 +123,7 @@ RECIPES = [
     ("ssd", "fp16"),
     ("ssd", "bf16", "model.backbone=resnet18", "model.width=4", "model.norm=frozen"),
     ("classifier", "bf16", "model.backbone=wrn16_8", "optimizer=sgd"),
+    ("classifier", "fp16", *(f"data.augment.{key}=1" for key in ("cutmix", "erase", "rotate"))),
     ("moco", "fp16", "data.augment.blur=0.5"),
 ]
 
