@@ -25,8 +25,9 @@ from halfstep.tasks.custom import CustomTask, SampleDataset
 from halfstep.tasks.plain_module import LossFn, ModuleWithLoss
 from halfstep.terminal import messages_on_console
 from halfstep.training.run import RunResult, run_training
+from halfstep.verification.copies import copy_of, never_run
 from halfstep.verification.results import Verification
-from halfstep.verification.run import copy_of, run_verification
+from halfstep.verification.run import run_verification
 
 StrPath = str | os.PathLike[str]
 
@@ -117,7 +118,8 @@ def verify(
         request, task = _read_fit_arguments(
             model, training, validation, overrides, loss, collate_fn
         )
-        return run_verification(request, lambda: replace(task, model=copy_of(task.model)))
+        with never_run(model):
+            return run_verification(request, lambda: replace(task, model=copy_of(task.model)))
 
 
 @os_errors_explained()

@@ -20,7 +20,7 @@ from halfstep.verification.constant_draws import ConstantDraws
 from halfstep.verification.digests import Digests, differing, digests
 from halfstep.verification.results import Check, listed
 
-_SAMPLES = 4  # or up to 7, so that the batch divides evenly
+_SAMPLES = 4  # or up to 7, as the batch happens to divide
 _TOLERANCE = 1e-3  # Rounding gives about 1e-6.
 _JITTER = 1e-6  # A model that ranks or thresholds may turn this much rounding into a jump.
 _NOISE_PASSES, _NOISE_MARGIN = 6, 3
@@ -33,6 +33,7 @@ class Sums(NamedTuple):
     losses: dict[str, float]
     samples: float  # `averaged_over`
     gradients: list[Tensor]
+    unreached: list[str]  # the trainable weights that got no gradient
     buffers: Digests
 
 
@@ -66,6 +67,7 @@ class Passes:
             {name: each.item() for name, each in losses.sums.items()},
             float(losses.averaged_over),
             [torch.zeros_like(each) if each.grad is None else each.grad for each in weights],
+            [name for name, w in model.named_parameters() if w.requires_grad and w.grad is None],
             digests(model.named_buffers()),
         )
 
@@ -97,12 +99,13 @@ def check_accumulation(passes: Passes, batch: Batch) -> Check:
         f"{batch_length(batch)} samples split {' + '.join(str(batch_length(h)) for h in halves)}"
     )
     same = f"{split} give the whole batch's gradient"
+    note = f" No gradient reaches {listed(whole.unreached)}." if whole.unreached else ""
     if all(error <= _TOLERANCE for error in errors.values()):
-        return Check("pass", f"{same}, to {errors[_GRADIENT]:.0e}.")
+        return Check("pass", f"{same}, to {errors[_GRADIENT]:.0e}.{note}")
     allowed = _allowed_errors(passes, batch, whole)
     wrong = [name for name, error in errors.items() if not error <= allowed[name]]
     if not wrong:
-        return Check("pass", f"{same}, to within its own noise of {allowed[_GRADIENT]:.0e}.")
+        return Check("pass", f"{same}, to within its own noise of {allowed[_GRADIENT]:.1%}.{note}")
     return _explain(wrong, f"{split} are {errors[wrong[0]]:.1%} off in", parts, whole)
 
 

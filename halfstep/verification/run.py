@@ -1,11 +1,10 @@
 """From what was typed to a verdict on each guarantee."""
 
-import copy
 import logging
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -15,11 +14,12 @@ from halfstep.config.validation import with_values
 from halfstep.data.loader import load_batches
 from halfstep.engine.checkpoint.format import Checkpoint
 from halfstep.engine.device import choose_device, describe_device, is_out_of_memory, to_device
-from halfstep.errors import InputError, first_line
+from halfstep.errors import InputError
 from halfstep.tasks.base import Task
 from halfstep.training.model_choice import with_model_of_weights
 from halfstep.training.setup import RunSetup, set_up_run
 from halfstep.verification.accumulation import Passes, check_accumulation, few_samples
+from halfstep.verification.copies import copy_of
 from halfstep.verification.reference import run_reference
 from halfstep.verification.results import Check, Verification
 from halfstep.verification.resume import check_resume
@@ -27,8 +27,6 @@ from halfstep.verification.rollback import check_rollback
 from halfstep.verification.trial import Trial
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 _BATCHES = 6  # More are compared than are trained on, since an augmentation may be rare.
 
@@ -69,16 +67,6 @@ def run_verification(
         checks[name] = _even_if_it_raises(run)
         log.info(checks[name].describe(name))
     return Verification(checks)
-
-
-def copy_of(model: T) -> T:
-    try:
-        return copy.deepcopy(model)
-    except (TypeError, RuntimeError) as error:
-        raise InputError(
-            f"The model cannot be copied ({first_line(error)}), and verify runs only copies of it. "
-            "Remove the attribute that copy.deepcopy refuses."
-        ) from None
 
 
 def _in_one_process(request: TrainRequest) -> TrainConfig:

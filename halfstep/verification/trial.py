@@ -5,6 +5,8 @@ import io
 from dataclasses import replace
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from halfstep.engine.checkpoint.format import Checkpoint
 from halfstep.engine.contract import Batch, Model
@@ -47,7 +49,7 @@ class Trial:
             "releases": self.updater.freezer.unfreeze_steps(),
             **{name: part.state_dict() for name, part in self.updater.stateful().items()},
         }
-        torch.save(checkpoint, file := io.BytesIO())
+        torch.save(tree_map_only(Tensor, Tensor.cpu, checkpoint), file := io.BytesIO())
         file.seek(0)
         return file
 
@@ -67,7 +69,8 @@ def blame_outside_state(finding: str) -> Check:
     return Check(
         "FAIL",
         finding,
-        "the model, its loss or the schedule keeps state in a global, a class or a closure, or "
-        "runs a kernel that is not deterministic.",
-        "keep state in the model's buffers, and draw from the global generators.",
+        "the model, the loss, the optimizer or the schedule keeps state in a global, a class or a "
+        "closure, or runs a kernel that is not deterministic.",
+        "keep state in the model's buffers or the optimizer's `state`, and draw from the global "
+        "generators.",
     )

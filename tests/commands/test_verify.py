@@ -1,6 +1,7 @@
 import copy
 import random
 import re
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -130,6 +131,12 @@ def frozen_by_hand():
     return model
 
 
+def with_spare_layer():
+    model = Net()
+    model.spare = nn.Linear(2, 2)
+    return model
+
+
 def checkpointed(self, x):
     return self.head(checkpoint(self.backbone, x, use_reentrant=False))
 
@@ -157,6 +164,7 @@ CORRECT = {
     "a buffer": (Centred, (), "batch statistics, in centre"),
     "an idle count": (lambda: Counting(10**9), (), "of no effect so far: updates"),
     "checkpointing": (variant(forward=checkpointed), ("precision=fp16",), "pass  rollback"),
+    "a spare layer": (with_spare_layer, (), "No gradient reaches spare.weight, spare.bias."),
     "one update": (Net, ("epochs=1", "batch_size=32"), "pass  resume"),
 }
 
@@ -273,6 +281,18 @@ def test_nothing_passes_if_no_update_commits():
         api.verify(
             reducing(lambda _, each: ({"class": each.sum() / 0}, 1))(), Points(), None, *KEYS
         )
+
+
+def test_a_model_that_cannot_be_copied_whole_is_refused():
+    model = Net()
+    before = copy.deepcopy(model.state_dict())
+    model.forward = lambda x: model.head(model.backbone(x))
+    with pytest.raises(api.InputError, match="still calls the original's backbone"):
+        api.verify(model, Points(), None, *KEYS)
+    assert_identical(model.state_dict(), before)
+    model.lock = threading.Lock()
+    with pytest.raises(api.InputError, match="cannot be copied"):
+        api.verify(model, Points(), None, *KEYS)
 
 
 @pytest.mark.parametrize("family", ["yolov3_tiny", "ssd", "faster_rcnn", "classifier", "moco"])
