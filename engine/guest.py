@@ -63,9 +63,10 @@ def borrowed(model: nn.Module) -> Iterator[None]:
         for weight in model.parameters():
             undo.callback(weight.requires_grad_, weight.requires_grad)
             undo.callback(setattr, weight, "grad", weight.grad)
-            undo.callback(_return_storage, weight, weight.data)
             weight.grad = None  # The first update would add to it.
         for module in model.modules():
+            for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
+                undo.callback(_return_weight, module, name, weight, weight.data)
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
                 undo.callback(_return_buffer, module, name, buffer)
             undo.callback(setattr, module, "training", module.training)
@@ -76,11 +77,12 @@ def borrowed(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _return_storage(weight: nn.Parameter, original: Tensor) -> None:
+def _return_weight(module: nn.Module, name: str, weight: nn.Parameter, original: Tensor) -> None:
     """Put the trained values where the weight lay, on its own device and in its own layout."""
-    weight.grad = None
-    if (weight.data_ptr(), weight.stride()) != (original.data_ptr(), original.stride()):
-        weight.data = original.copy_(weight.data)
+    weight.grad, trained = None, getattr(module, name).data
+    if (trained.data_ptr(), trained.stride()) != (original.data_ptr(), original.stride()):
+        weight.data = original.copy_(trained)
+        setattr(module, name, weight)  # A move to some devices replaces the Parameter itself.
 
 
 def _return_buffer(module: nn.Module, name: str, original: Tensor) -> None:
