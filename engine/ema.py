@@ -7,13 +7,23 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.engine.contract import Model
+from halfstep.engine.device import is_out_of_memory
+from halfstep.errors import InputError, first_line
 
 _RAMP = 0.1  # Early in a run, the average spans only this fraction of the steps so far.
 
 
 class Ema:
     def __init__(self, model: Model, horizon_steps: int) -> None:
-        self.model = copy.deepcopy(model).requires_grad_(False).eval()
+        try:
+            self.model = copy.deepcopy(model).requires_grad_(False).eval()
+        except (TypeError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise InputError(
+                f"The model cannot be copied for its moving average ({first_line(error)}). Remove "
+                "what copy.deepcopy refuses, or set ema.enabled=false."
+            ) from None
         self._horizon_steps = horizon_steps
         self._averages = [getattr(*slot) for slot in _float_slots(self.model)]
         self._live_slots = _float_slots(model)

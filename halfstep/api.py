@@ -23,6 +23,7 @@ from halfstep.inference.prediction import predict_images
 from halfstep.tasks.base import LoadedModel, Prediction
 from halfstep.tasks.custom import CustomTask, SampleDataset
 from halfstep.tasks.plain_module import LossFn, ModuleWithLoss
+from halfstep.tasks.user_model import check_layers
 from halfstep.terminal import messages_on_console
 from halfstep.training.run import RunResult, run_training
 from halfstep.verification.copies import copy_of, never_run
@@ -151,6 +152,7 @@ def _read_fit_arguments(
         )
     if not any(weight.requires_grad for weight in model.parameters()):
         raise InputError("The model has no weight that requires a gradient, so nothing can train.")
+    check_layers(model)
     validation = [] if validation is None else validation
     check_map_style(training, "training")
     check_map_style(validation, "validation")

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
 
 from halfstep.engine.cpu.weight_gradients import conv2d
 
@@ -23,6 +24,7 @@ _PRODUCTS = frozenset(
         *(Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm),
     }
 )
+_RECURRENT = frozenset({torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu})
 
 
 def has_fast_kernels(dtype: torch.dtype) -> bool:
@@ -54,6 +56,10 @@ class RoundedProducts(TorchFunctionMode):
             # Given edges in place of tensors, the call does not come back here.
             with self:
                 return func([get_gradient_edge(tensor) for tensor in args[0]], **kwargs)
+        if func in _RECURRENT and _is_autocast(args[0]):
+            rounded = tree_map(self._round, args)
+            with torch.autocast("cpu", enabled=False):
+                return tuple(each.to(self.dtype) for each in func(*rounded, **kwargs))
         if func not in _PRODUCTS or not _is_autocast(args[0] if args else None) or "out" in kwargs:
             return func(*args, **kwargs)
         rounded_args = [self._round(value) for value in args]

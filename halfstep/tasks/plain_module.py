@@ -27,6 +27,8 @@ class ModuleWithLoss(Model):
 
     def __init__(self, module: nn.Module, loss: LossFn) -> None:
         super().__init__()
+        if isinstance(module, torch.jit.ScriptModule):
+            raise InputError("The model is TorchScript. Train the original, and script it after.")
         if isinstance(loss, type) or not callable(loss):
             raise InputError("loss= takes a function or an instance, such as nn.MSELoss().")
         if isinstance(loss, nn.Module):
@@ -48,9 +50,17 @@ class ModuleWithLoss(Model):
         """Also returns the targets. The loss runs in fp32, whatever the precision."""
         module, loss = self._wrapped
         batch, samples = counted["samples"], len(counted["rows"])
-        is_pair = isinstance(batch, tuple | list) and len(batch) > 1
-        inputs, *targets = batch if is_pair else (batch, batch)
-        outputs = tree_map_only(Tensor, _in_fp32, module(inputs))
+        members = batch if isinstance(batch, tuple | list) else [batch]
+        inputs, targets = members[0], list(members[1:] or members)
+        try:
+            outputs = tree_map_only(Tensor, _in_fp32, module(inputs))
+        except (TypeError, AttributeError) as error:
+            if isinstance(inputs, list):
+                error.add_note(
+                    "The model was given a list, since its inputs are not tensors of one size. "
+                    "Convert and resize them in the dataset, or pad them in collate_fn=."
+                )
+            raise
         with torch.autocast(next(self.parameters()).device.type, enabled=False):
             if _classifies(loss, targets):
                 return outputs, targets, _class_losses(loss, outputs, targets[0])

@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from torch import nn
+
 from halfstep.config.models import OwnSettings
 from halfstep.config.targets import instantiate, locate, missing_targets_error
 from halfstep.engine.contract import Model
@@ -31,7 +33,21 @@ def build_user_model(settings: OwnSettings, classes: Sequence[str], kind: type[M
             f"model._target_={settings.target}: must give a halfstep.{kind.__name__} for this kind "
             f"of data, not a {type(model).__name__}."
         )
+    check_layers(model)
     return model
+
+
+def check_layers(model: nn.Module) -> None:
+    """Refuse layers that would otherwise fail deep inside an update."""
+    for name, layer in model.named_modules():
+        if any(map(nn.parameter.is_lazy, layer.parameters(recurse=False))):
+            raise InputError(
+                f"The layer '{name}' is lazy, and has no weights yet. Give it its sizes, or call "
+                "the model once on a batch."
+            )
+        is_embedding = isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+        if is_embedding and layer.sparse and layer.weight.requires_grad:
+            raise InputError(f"The layer '{name}' has sparse gradients. Give it sparse=False.")
 
 
 def _target(settings: OwnSettings) -> Any:

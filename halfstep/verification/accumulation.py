@@ -165,8 +165,8 @@ def _explain(wrong: list[str], finding: str, parts: Sequence[Sums], whole: Sums)
         "FAIL",
         finding,
         "a sample's loss depends on the rest of its micro-batch, as with in-batch negatives or a "
-        "loss that is divided by something other than averaged_over.",
-        "make each loss a sum of per-sample terms; fit's loss= gives their plain mean. If samples "
+        "loss that is divided by something other than averaged_over; or fit's loss= gives a sum.",
+        "make each loss a sum of per-sample terms; fit's loss= must give their mean. If samples "
         "must meet, keep accumulation=none and one device.",
     )
 

@@ -215,6 +215,36 @@ def test_an_experiment_and_a_transform(capsys):
     assert "do not apply to fit: data" in capsys.readouterr().out
 
 
+class Recurrent(nn.LSTM):
+    def forward(self, inputs):
+        return super().forward(inputs)[0]
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_a_recurrent_layer_trains_in_half_precision(precision):
+    model, samples = Recurrent(3, 3, batch_first=True), TensorDataset(X[:, None].repeat(1, 2, 1))
+    expected = step_of(model, samples, loss=F.mse_loss)
+    found = step_of(model, samples, f"precision={precision}", loss=F.mse_loss)
+    assert 0 < relative_error(found, expected) < 0.05
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_module_is_refused():
+    with pytest.raises(api.InputError, match="script it after"):
+        api.fit(torch.jit.script(nn.Linear(3, 3)), X, loss=F.mse_loss)
+
+
+def test_a_model_that_wants_a_tensor_is_told_why_it_got_a_list():
+    with pytest.raises(TypeError, match="pad them in collate_fn"):
+        step_of(nn.Linear(3, 3), SEQUENCES, loss=F.mse_loss)
+
+
+def uncopyable():
+    model = nn.Linear(3, 3)
+    model.doubled = 2 * model.weight  # as the older weight_norm leaves one
+    return model
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         yield 1
@@ -235,6 +265,9 @@ class Stream(IterableDataset):
         ((nn.Linear(3, 3), NAMED), nn.Linear(3, 3), "would not be trained"),
         ((nn.Linear(3, 3), TensorDataset(X, X)), lambda *_: 1.0, "must return a tensor"),
         ((Tagger(), [{"a": 1}, {"b": 1}]), None, "differ in their structure"),
+        ((nn.Sequential(nn.LazyLinear(3)), X), F.mse_loss, "'0' is lazy"),
+        ((nn.Embedding(3, 3, sparse=True), LABELS), F.mse_loss, "sparse=False"),
+        ((uncopyable(), X), F.mse_loss, "ema.enabled=false"),
         ((Tagger(), NAMED, "epochs=1"), None, "validation data or None"),
     ],
 )
