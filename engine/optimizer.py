@@ -1,16 +1,18 @@
 """SGD and AdamW on fused kernels, with learning rates that depend only on the step."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
-from halfstep.engine.freezing import Freezer, Unfreeze
-from halfstep.engine.schedule import Schedule
+from halfstep.engine.contract import Model
+from halfstep.engine.freezing import Freezer
+from halfstep.engine.param_groups import ParamGroup, group_weights
+from halfstep.engine.schedule import AnySchedule
 
 
 @dataclass(frozen=True)
@@ -21,26 +23,41 @@ class OptimizerSettings:
     momentum: float = 0.9  # AdamW's first beta too
     nesterov: bool = False
     beta2: float = 0.999
+    eps: float = 1e-8
 
 
 class Optimizer:
     """Holds every weight from the start, frozen or not, and saves its state by weight name."""
 
+    undoes_failed_steps = False  # A fused step allocates nothing, so only a dead GPU fails it.
+    notes: Sequence[str] = ()  # for the start-up summary
+
     def __init__(
-        self, model: nn.Module, settings: OptimizerSettings, schedule: Schedule, freezer: Freezer
+        self,
+        model: Model,
+        settings: OptimizerSettings,
+        schedule: AnySchedule,
+        freezer: Freezer,
+        groups: Mapping[ParamGroup, Sequence[str]] | None = None,
     ) -> None:
         self._settings = settings
         self._schedule = schedule
         self._freezer = freezer
-        self._weights = {name: model.get_parameter(name) for name in freezer.unfreezes}
+        self.groups = group_weights(model, freezer) if groups is None else groups
+        self._weights: dict[str, Tensor] = {
+            name: model.get_parameter(name) for name in freezer.unfreezes
+        }
         self._state: dict[Tensor, dict[str, Tensor]] = {}
-        self._groups: dict[tuple[Unfreeze, bool], list[Tensor]] = {}
-        for name, weight in self._weights.items():
-            decays = weight.ndim > 1  # Biases and norm weights get no weight decay.
-            self._groups.setdefault((freezer.unfreezes[name], decays), []).append(weight)
+        self._members = {
+            group: [self._weights[name] for name in names] for group, names in self.groups.items()
+        }
 
     def lr(self, step: int) -> float:
         return self._settings.lr * self._schedule.factor(step)
+
+    def _rates(self, step: int) -> dict[ParamGroup, float]:
+        lr, warm_up = self.lr(step), self._freezer.lr_factor
+        return {each: lr * warm_up(each.unfreeze, step) * each.lr_factor for each in self.groups}
 
     def allocate(self, weights: Sequence[Tensor]) -> None:
         """Create state before it is needed, so that a commit cannot run out of memory halfway."""
@@ -57,15 +74,15 @@ class Optimizer:
     @torch.no_grad()
     def step(self, step: int) -> None:
         """Update the weights with torch.optim's functions, since its classes add much overhead."""
-        settings = self._settings
-        for (unfreeze, decays), members in self._groups.items():
+        settings, rates = self._settings, self._rates(step)
+        for group, members in self._members.items():
             weights = [weight for weight in members if weight.grad is not None]
             gradients = [weight.grad for weight in members if weight.grad is not None]
             states = [self._state[weight] for weight in weights]
             if not weights:
                 continue
-            lr = self.lr(step) * self._freezer.lr_factor(unfreeze, step)
-            decay = settings.weight_decay if decays else 0.0
+            lr = rates[group]
+            decay = settings.weight_decay if group.weight_decay is None else group.weight_decay
             options: dict[str, Any] = {"weight_decay": decay, "maximize": False, "fused": True}
             if settings.name == "sgd":
                 momenta: list[Tensor | None] = [state["momentum_buffer"] for state in states]
@@ -77,7 +94,8 @@ class Optimizer:
                     [state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step")
                 )
                 options |= {"beta1": settings.momentum, "beta2": settings.beta2, "amsgrad": False}
-                adamw(weights, gradients, means, squares, [], counts, lr=lr, eps=1e-8, **options)
+                options |= {"eps": settings.eps}
+                adamw(weights, gradients, means, squares, [], counts, lr=lr, **options)
 
     def state_dict(self) -> dict[str, Any]:
         states = {name: self._state.get(weight) for name, weight in self._weights.items()}

@@ -1,9 +1,11 @@
 """The learning rate, as a function of the step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+from halfstep.errors import InputError, first_line
 
 
 @dataclass(frozen=True)
@@ -31,3 +33,32 @@ class Schedule:
             case "constant":
                 return 1.0
         return self.final_factor + (1 - self.final_factor) * remaining
+
+
+@dataclass(frozen=True)
+class OwnSchedule:
+    """A user's function of the step and the total, times an optional linear warm-up."""
+
+    function: Callable[[int, int], Any]
+    total_steps: int
+    warmup_steps: int = 0
+
+    def factor(self, step: int) -> float:
+        try:
+            factor = float(self.function(step, self.total_steps))
+        except Exception as error:
+            problem = f"fails ({type(error).__name__}: {first_line(error)})"
+            raise self._refusal(step, problem) from error
+        if not 0 <= factor < math.inf:
+            raise self._refusal(step, f"gives {factor}")
+        return factor * min(1.0, (step + 1) / max(1, self.warmup_steps))
+
+    def _refusal(self, step: int, problem: str) -> InputError:
+        return InputError(
+            f"schedule: at step {step:,} of {self.total_steps:,}, it {problem}. A schedule is a "
+            "function f(step, total_steps, **keys) that returns a factor of the peak learning "
+            "rate, a number from 0 up."
+        )
+
+
+AnySchedule = Schedule | OwnSchedule

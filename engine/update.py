@@ -143,8 +143,9 @@ class Updater:
             factor *= self.clip_norm / attempt.gradient_norm
         if factor != 1:
             torch._foreach_mul_(gradients_of(self.freezer.trainable), factor)
-        self.is_consistent = False
+        self.is_consistent = self.optimizer.undoes_failed_steps
         self.optimizer.step(step)
+        self.is_consistent = False
         self._clear_gradients()
         with torch.no_grad():
             self.model.after_update(attempt.carried)

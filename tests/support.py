@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import yaml
 from PIL import Image
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
@@ -148,6 +149,13 @@ def write_voc(root, names=("cat", "dog"), count=10, images="JPEGImages", labels=
         Image.fromarray(pixels).save(Path(root, images, f"img{number}.jpg"))
         Path(root, labels, f"img{number}.xml").write_text(voc_xml(objects), encoding="utf-8")
     return Path(root)
+
+
+def write_options(options):
+    """A user's own YAML files in the working folder, by "group/option"."""
+    for name, keys in options.items():
+        (file := Path("conf", f"{name}.yaml")).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(yaml.safe_dump(keys, sort_keys=False))
 
 
 def write_images(root, counts):

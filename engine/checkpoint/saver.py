@@ -40,7 +40,7 @@ class CheckpointSaver:
         self._folder, self._policy = folder, policy
         self._progress = progress
         self._collect_state = collect_state
-        self._copies: dict[tuple[str, ...], Tensor] = {}
+        self._copies: dict[tuple[Any, ...], Tensor] = {}
         self._writer = ThreadPoolExecutor(max_workers=1)
         self._writing: Future[BaseException | None] | None = None
         self._last_position, self._last_time = self._position(), time.monotonic()
@@ -132,13 +132,16 @@ class CheckpointSaver:
             self._last_time = time.monotonic()
         self._writing = self._writer.submit(self._write, checkpoint, targets)
 
-    def _copy(self, value: Any, path: tuple[str, ...]) -> Any:
+    def _copy(self, value: Any, path: tuple[Any, ...]) -> Any:
         """Copy tensors to the CPU, reusing the last save's memory, which is much faster."""
         if isinstance(value, dict):
             return {key: self._copy(each, (*path, key)) for key, each in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(self._copy(each, (*path, at)) for at, each in enumerate(value))
         if not isinstance(value, Tensor):
             return value
-        if path not in self._copies:
+        earlier = self._copies.get(path)  # An optimizer's state may have changed its shape.
+        if earlier is None or (earlier.shape, earlier.dtype) != (value.shape, value.dtype):
             self._copies[path] = torch.empty_like(value, device="cpu", pin_memory=value.is_cuda)
         return self._copies[path].copy_(value, non_blocking=True)
 

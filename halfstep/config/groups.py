@@ -11,8 +11,10 @@ from typing import Any, cast
 import yaml
 
 from halfstep import conf
+from halfstep.config.optimizers import SAM_NAMES
+from halfstep.config.own_optimizers import set_values
 from halfstep.config.targets import escaped, find_targets, is_trusted
-from halfstep.config.validation import Tree, set_key
+from halfstep.config.validation import Tree
 from halfstep.errors import InputError, did_you_mean
 
 BUILT_IN = Path(conf.__file__).resolve().parent
@@ -69,9 +71,19 @@ def compose_tree(choices: dict[str, str], values: dict[str, Any]) -> Tree:
         tree = copy.deepcopy(
             _composed(overrides, tuple(file.read_bytes() for file in files if file.is_file()))
         )
-        for key, value in values.items():
-            set_key(tree, key, escaped(value))
+        set_values(tree, escaped(values), lambda name: escaped(read_optimizer(name)))
         return cast(Tree, OmegaConf.to_container(OmegaConf.create(tree), resolve=True))
+
+
+def read_optimizer(option: str) -> Tree:
+    """The keys of one option of `optimizer`, for SAM's base."""
+    if option not in (options := list_groups()["optimizer"]):
+        raise InputError(
+            f"optimizer.base={option}: choose from "
+            f"{', '.join(each for each in options if each not in SAM_NAMES)}."
+            f"{did_you_mean(option, options)}"
+        )
+    return cast(Tree, compose_tree({"optimizer": option}, {})["optimizer"])
 
 
 def arguments_naming_targets(tree: Tree, experiment: str | None) -> dict[str, str]:

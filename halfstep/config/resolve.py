@@ -1,12 +1,23 @@
 """Choosing the keys that were left null, to suit the data and the run's length."""
 
+import inspect
 import math
-from typing import Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Discriminator, Tag
 
 from halfstep.config import schema
 from halfstep.config.models import BUILT_IN_MODELS, FIT_MODEL, Defaults
-from halfstep.config.optimizers import OptimizerSettings
+from halfstep.config.optimizers import (
+    SAM_RHO,
+    BuiltInOptimizer,
+    BuiltInSchedule,
+    OwnOptimizer,
+    kind_of_part,
+    name_of,
+)
 from halfstep.config.schema import TrainConfig
+from halfstep.config.targets import bind
 from halfstep.config.validation import with_defaults, with_values
 from halfstep.errors import InputError
 
@@ -25,11 +36,24 @@ class ResolvedFreeze(schema.FreezeSettings):
     warmup_steps: int
 
 
-class ResolvedOptimizer(OptimizerSettings):
+class ResolvedBuiltInOptimizer(BuiltInOptimizer):
     base: Literal["sgd", "adamw"]
     lr: float
     weight_decay: float
     perturbations: int
+
+
+class ResolvedOwnOptimizer(OwnOptimizer):
+    base: str
+    lr: float
+    perturbations: int
+
+
+ResolvedOptimizer = Annotated[
+    Annotated[ResolvedBuiltInOptimizer, Tag("BuiltIn")]
+    | Annotated[ResolvedOwnOptimizer, Tag("Own")],
+    Discriminator(kind_of_part),
+]
 
 
 class ResolvedEma(schema.EmaSettings):
@@ -68,11 +92,12 @@ def resolve_recipe(config: TrainConfig, train_images: int, world_size: int = 1) 
     warmup_steps = config.schedule.warmup_steps
     if warmup_steps is None:
         warmup_steps = min(max(steps // 20, min(10, steps // 4)), 1_000)
+    is_built_in = isinstance(config.schedule, BuiltInSchedule)
     defaults = {
         "epochs": epochs,
         "batch_size": batch_size,
         "accumulation.steps": 1,
-        "schedule.warmup_steps": warmup_steps,
+        "schedule.warmup_steps": warmup_steps if is_built_in else None,
         "freeze.warmup_steps": min(warmup_steps, 100),
         "freeze.until_epoch": epochs / 2 if config.freeze.name == "gradual" else None,
         "ema.horizon_steps": min(max(steps // 20, 2), 10_000),
@@ -95,8 +120,7 @@ def _length(config: TrainConfig, train_images: int) -> tuple[int, int]:
 
 
 def _resolve_optimizer(config: TrainConfig, world_size: int) -> TrainConfig:
-    optimizer, rates = config.optimizer, config.model.lr
-    base = (optimizer.base or config.model.optimizer) if optimizer.is_sam else optimizer.name
+    optimizer = config.optimizer
     microbatches = world_size * (config.accumulation.steps or 1)
     count = optimizer.perturbations or (microbatches if optimizer.perturb == "micro_batch" else 1)
     if count > 1 and count % world_size:
@@ -104,10 +128,31 @@ def _resolve_optimizer(config: TrainConfig, world_size: int) -> TrainConfig:
             f"optimizer.perturbations={count}: cannot be shared among {world_size} processes. Use "
             "a number of processes that divides it, or change it, which changes SAM's algorithm."
         )
-    defaults = {
+    if isinstance(optimizer, OwnOptimizer):
+        defaults = _own_defaults(optimizer)
+    else:
+        defaults = _built_in_defaults(config)
+    return with_defaults(config, defaults | {"optimizer.perturbations": count})
+
+
+def _built_in_defaults(config: TrainConfig) -> dict[str, Any]:
+    optimizer, rates = config.optimizer, config.model.lr
+    base = (optimizer.base or config.model.optimizer) if optimizer.is_sam else optimizer.name
+    return {
         "optimizer.base": base,
         "optimizer.lr": getattr(rates, base) * (rates.fine_tuning if config.weights else 1),
         "optimizer.weight_decay": _WEIGHT_DECAY[base],
-        "optimizer.perturbations": count,
     }
-    return with_defaults(config, defaults)
+
+
+def _own_defaults(optimizer: OwnOptimizer) -> dict[str, Any]:
+    lr = optimizer.lr
+    if lr is None:
+        parameters = inspect.signature(bind("optimizer", optimizer.constructor())).parameters
+        lr = parameters["lr"].default if "lr" in parameters else None
+    if not isinstance(lr, int | float):
+        raise InputError(f"optimizer.lr is needed, since {optimizer.target} has no default for it.")
+    if optimizer.is_sam:
+        base = name_of(optimizer.target)
+        return {"optimizer.lr": lr, "optimizer.base": base, "optimizer.rho": SAM_RHO}
+    return {"optimizer.lr": lr, "optimizer.base": optimizer.name}

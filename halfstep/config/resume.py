@@ -4,7 +4,10 @@ import copy
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from halfstep.config.groups import read_optimizer
 from halfstep.config.models import BUILT_IN_MODELS, FIT_MODEL
+from halfstep.config.optimizers import SAM_NAMES
+from halfstep.config.own_optimizers import set_values
 from halfstep.config.request import TrainRequest
 from halfstep.config.schema import TrainConfig
 from halfstep.config.targets import TARGET, find_targets, missing_targets_error, restore_targets
@@ -29,6 +32,7 @@ REFUSED = {
     "model": "the saved weights belong to the saved model",
     "optimizer.name": "the saved optimizer state belongs to the saved optimizer",
     "optimizer.base": "the saved optimizer state belongs to the saved optimizer",
+    "optimizer._target_": "the saved optimizer state belongs to the saved optimizer",
     "batch_size": "the run's place in its data is counted in batches",
     "seed": "it decides the order of the data that the run is part way through",
     "image_size": "the canvas and the anchors were fitted to it",
@@ -92,13 +96,12 @@ def apply_request(saved: Tree, request: TrainRequest) -> TrainConfig:
         if option != was:
             tree[group] = copy.deepcopy(request.groups[group])
     restore_targets(tree, request.groups)
-    for key, value in request.values.items():
-        if key not in _IGNORED:
-            set_key(tree, key, value)
+    values = {key: value for key, value in request.values.items() if key not in _IGNORED}
+    set_values(tree, values, read_optimizer)
     # Checking first fills in defaults and converts text, so that like is compared with like.
     tree = validate(tree, TrainConfig).to_tree()
     for key, value in list(flatten(tree)):
-        if key == "optimizer.base" and tree["optimizer"]["name"] in ("sgd", "adamw"):
+        if key == "optimizer.base" and tree["optimizer"]["name"] not in SAM_NAMES:
             set_key(tree, key, tree["optimizer"]["name"])
         elif _matches(key, _AUTOMATIC) and value in (None, "auto", "fit"):
             set_key(tree, key, before.get(key))

@@ -19,10 +19,9 @@ from halfstep.engine.logging.timings import Timings
 from halfstep.engine.optimizer import Optimizer, OptimizerSettings
 from halfstep.engine.precision import LossScale, Precision
 from halfstep.engine.progress import Plan
-from halfstep.engine.sam import Sam
-from halfstep.engine.schedule import Schedule
 from halfstep.engine.update import Updater
 from halfstep.errors import InputError, first_line
+from halfstep.training.optimizers import build_optimizer, build_sam
 
 
 def build_plan(config: ResolvedConfig, order: Order, validation_samples: int = 0) -> Plan:
@@ -73,18 +72,11 @@ def build_updater(
     freezer = Freezer(model, stages, config.freeze.warmup_steps)
     if resumed:
         freezer.continue_from(resumed["step"], resumed["releases"])
-    schedule = Schedule(total_steps=plan.total_steps, **config.schedule.model_dump())
-    optimizer = config.optimizer
-    keys = {"lr", "weight_decay", "momentum", "nesterov", "beta2"}
-    settings = OptimizerSettings(optimizer.base, **optimizer.model_dump(include=keys))
-    sam = None
-    if optimizer.is_sam:
-        sam = Sam(model, optimizer.rho, optimizer.name == "asam", optimizer.perturbations)
     scaling = config.precision.loss_scale
     loss_scale = LossScale(scaling.initial, scaling.floor, scaling.growth_interval)
     updater = Updater(
         model=model,
-        optimizer=Optimizer(model, settings, schedule, freezer),
+        optimizer=build_optimizer(config, model, freezer, plan.total_steps),
         freezer=freezer,
         precision=precision,
         accumulation=Accumulation(config.accumulation.steps, config.accumulation.auto),
@@ -92,8 +84,8 @@ def build_updater(
         seed=config.seed,
         loss_scale=loss_scale if precision.name == "fp16" else None,
         ema=Ema(model, config.ema.horizon_steps) if config.ema.enabled else None,
-        sam=sam,
-        clip_norm=optimizer.clip_norm,
+        sam=build_sam(config, model),
+        clip_norm=config.optimizer.clip_norm,
         compile=config.compile,
         processes=processes,
         timings=Timings(device if config.profile else None),

@@ -2,8 +2,9 @@
 
 import math
 
-from halfstep.config.optimizers import OptimizerSettings
+from halfstep.config.optimizers import OwnOptimizer
 from halfstep.config.resolve import ResolvedConfig
+from halfstep.config.targets import TARGET
 from halfstep.engine.checkpoint.run_folder import RunFolder
 from halfstep.engine.device import describe_device
 from halfstep.engine.progress import Plan
@@ -31,8 +32,8 @@ def describe_start(setup: RunSetup, updater: Updater, plan: Plan, folder: RunFol
         "batch": _describe_batch(config, updater.processes.world_size),
         "length": f"{config.epochs:,} epochs × {plan.steps_per_epoch:,} steps "
         f"= {plan.total_steps:,} steps",
-        "optimizer": f"{_describe_optimizer(config.optimizer)} at {config.optimizer.lr:g}, "
-        f"{config.schedule.name} after {config.schedule.warmup_steps:,} warm-up steps{averaging}",
+        "optimizer": _describe_optimizer(config, updater),
+        "schedule": _describe_schedule(config) + averaging,
         "run folder": str(folder.path),
     }
     return "\n".join(
@@ -58,11 +59,24 @@ def _describe_model(config: ResolvedConfig) -> str:
     return text
 
 
-def _describe_optimizer(optimizer: OptimizerSettings) -> str:
-    if not optimizer.is_sam:
-        return optimizer.name
-    unit = optimizer.perturb.replace("_", "-")
-    return f"{optimizer.name} (rho {optimizer.rho:g}, once per {unit}) over {optimizer.base}"
+def _describe_optimizer(config: ResolvedConfig, updater: Updater) -> str:
+    keys = config.optimizer
+    text = f"{keys.base} at {keys.lr:g}"
+    if isinstance(keys, OwnOptimizer):
+        arguments = (f"{key}={x}" for key, x in keys.constructor().items() if key != TARGET)
+        text = f"{keys.target}({', '.join(arguments)})"
+    if keys.is_sam:
+        unit = keys.perturb.replace("_", "-")
+        text = f"{keys.name} (rho {keys.rho:g}, once per {unit}) over {text}"
+    rates = sorted({keys.lr * group.lr_factor for group in updater.optimizer.groups})
+    if rates != [keys.lr]:
+        text += f"\n{len(rates)} peak rates, from {rates[0]:.3g} to {rates[-1]:.3g}"
+    return "\n".join([text, *updater.optimizer.notes])
+
+
+def _describe_schedule(config: ResolvedConfig) -> str:
+    name, steps = config.schedule.name, config.schedule.warmup_steps
+    return name if steps is None else f"{name} after {steps:,} warm-up steps"
 
 
 def _describe_precision(config: ResolvedConfig, updater: Updater) -> str:
