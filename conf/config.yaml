@@ -9,6 +9,7 @@ defaults:
   - checkpoint: default
   - optimizer: adamw
   - schedule: cosine
+  - logger: none
   - model: yolov3 # after the groups whose defaults a model overrides
   - experiment: null
 
@@ -24,6 +25,8 @@ profile: false
 ema:
   enabled: true
   horizon_steps: null # a twentieth of the run
+monitor: null # the first metric
+monitor_mode: null # min for a loss, and otherwise max
 
 # These are chosen once the data is known, and saved with the run.
 epochs: null
@@ -39,3 +42,8 @@ weights_part: null
 resume: null
 run_dir: null
 stop_after: null
+max_minutes: null
+early_stop:
+  patience: null
+  min_delta: 0
+callbacks: {}

@@ -82,6 +82,7 @@ class Evaluation(NamedTuple):
     per_class: dict[str, dict[str, float]]
     loss: float | None = None
     picks_best: bool = True  # False if no metric measures the model's quality
+    left_out: tuple[str, ...] = ()  # the metrics that were dropped for not being finite
 
 
 ModelT = TypeVar("ModelT", bound=Model, contravariant=True)

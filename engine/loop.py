@@ -2,6 +2,7 @@
 
 import logging
 import signal
+import time
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -43,10 +44,15 @@ class Loop:
     checkpoints: CheckpointSaver
     reporter: Reporter
     stop: StopRequest
+    deadline: float | None = None  # on time.monotonic's clock
     outputs: list[Any] = field(default_factory=list)  # the latest evaluation's, in the main process
 
+    def __post_init__(self) -> None:
+        self._first_step = self.progress.step
+        self.is_out_of_time = False
+
     def run(self) -> None:
-        """Train until the plan's last step or a stop request, and save."""
+        """Train until the plan's end, the deadline or a stop request, and save."""
         steps = range(self.progress.step, self.plan.last_step)
         # Saving comes before closing the loader, whose workers may be slow to end.
         with closing(self.training_batches(steps)) as batches:
@@ -79,6 +85,8 @@ class Loop:
             if plan.evaluates_at(progress.step) and progress.evaluated_step != progress.step:
                 with measure("evaluation"):
                     self._evaluate()
+            if plan.stops_early(progress):
+                return
             with measure(WAITING):  # There is no batch past the last step, or after a signal.
                 batch = None if self.stop.signal else next(batches, None)
             if self._must_stop() or batch is None:
@@ -117,14 +125,18 @@ class Loop:
             self.checkpoints.wait()  # The score to beat is the one that best.pt really holds.
             if not is_scored(evaluation) and self.progress.step == self.plan.total_steps:
                 self._fail_without_a_best()
-            self.progress.count_evaluation(evaluation)
+            self.progress.count_evaluation(evaluation, self.plan.monitor)
 
     def _fail_without_a_best(self) -> None:
         if self.updater.processes.run_on_main(lambda: self.progress.best_step is None):
             raise NonFiniteError("The trained model's outputs are not finite, so it has no score.")
 
     def _must_stop(self) -> bool:
-        """Whether any process got a stop signal, so that all of them stop at the same step."""
-        if number := self.updater.processes.all_reduce_max(self.stop.signal or 0):
+        """Whether any process got a stop signal or ran out of time, so that all stop together."""
+        in_any_process = self.updater.processes.all_reduce_max
+        if number := in_any_process(self.stop.signal or 0):
             self.stop.signal = signal.Signals(number)
-        return bool(number)
+        # The deadline waits for one update, so that repeating the command always gets further.
+        if self.deadline is not None and self.progress.step > self._first_step:
+            self.is_out_of_time = bool(in_any_process(int(time.monotonic() >= self.deadline)))
+        return bool(number) or self.is_out_of_time

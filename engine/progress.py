@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from halfstep.engine.contract import Evaluation
+from halfstep.engine.monitor import Monitor
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Plan:
     stop_after: int | None = None
     evaluate_at_start: bool = False
     validation_samples: int = 0  # per evaluation
+    monitor: Monitor = field(default_factory=Monitor)
 
     @property
     def last_step(self) -> int:
@@ -34,7 +36,15 @@ class Plan:
         return step % self.evaluate_every == 0 or step == self.total_steps
 
     def is_finished(self, progress: "Progress") -> bool:
-        return progress.step == progress.evaluated_step == self.total_steps
+        is_at_end = progress.step == progress.evaluated_step == self.total_steps
+        return is_at_end or self.stops_early(progress)
+
+    def stops_early(self, progress: "Progress") -> bool:
+        return progress.step < self.total_steps and self.is_out_of_patience(progress)
+
+    def is_out_of_patience(self, progress: "Progress") -> bool:
+        patience = self.monitor.patience
+        return patience is not None and progress.evaluations_without_gain >= patience
 
     def logs_at(self, step: int) -> bool:
         return step % self.log_every == 0 or self.evaluates_at(step)
@@ -50,21 +60,35 @@ class Progress:
     per_class: dict[str, dict[str, float]] = field(default_factory=dict)
     best_step: int | None = None
     best_metrics: dict[str, float] = field(default_factory=dict)
+    # Early stopping has its own record, since a tie or a failed save changes the best step.
+    score_to_beat: float | None = None
+    evaluations_without_gain: int = 0
 
     def count_update(self, *, skipped: bool) -> None:
         self.step += 1
         self.skipped_updates += skipped
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
 
-    def count_evaluation(self, evaluation: Evaluation) -> None:
+    def count_evaluation(self, evaluation: Evaluation, monitor: Monitor) -> None:
+        name = monitor.name_in(evaluation)
         self.evaluated_step = self.step
-        self.metrics, self.per_class = evaluation.metrics, evaluation.per_class
-        if not evaluation.picks_best:
+        self.metrics, self.per_class = monitor.metrics_of(evaluation), evaluation.per_class
+        if self.step == 0:
             return
-        name, score = next(iter(self.metrics.items()))
-        is_better = self.best_step is None or score >= self.best_metrics[name]
-        if is_better and self.step > 0:
+        self.evaluations_without_gain += self.score_to_beat is not None
+        if name is None:
+            return
+        score = self.metrics[name]
+        if name not in self.best_metrics or monitor.gain(score, self.best_metrics[name]) >= 0:
             self.best_step, self.best_metrics = self.step, self.metrics
+        if (
+            self.score_to_beat is None
+            or monitor.gain(score, self.score_to_beat) > monitor.min_delta
+        ):
+            self.score_to_beat, self.evaluations_without_gain = score, 0
+
+    def renew_patience(self) -> None:
+        self.score_to_beat, self.evaluations_without_gain = None, 0
 
     def forget_best(self) -> None:
         self.best_step, self.best_metrics = None, {}

@@ -16,8 +16,9 @@ if not (_package / "engine").is_dir():
     __path__.append(str(_package.parent))
 
 if TYPE_CHECKING:
-    from halfstep.api import Predictor, Result, fit, load, train, verify
+    from halfstep.api import Predictor, fit, load, train, verify
     from halfstep.engine.contract import Losses, Model
+    from halfstep.engine.logging.callbacks import Callback, Result
     from halfstep.errors import InputError, RunError
     from halfstep.models.classifier.base import ImageClassifier
     from halfstep.models.detector import Detector
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from halfstep.verification.results import Verification
 
 __all__ = [
+    "Callback",
     "Detector",
     "ImageClassifier",
     "InputError",
@@ -45,6 +47,7 @@ _MODULES = {
     "ImageClassifier": "models.classifier.base",
     "Prediction": "tasks.base",
     "Verification": "verification.results",
+    **dict.fromkeys(("Callback", "Result"), "engine.logging.callbacks"),
     **dict.fromkeys(("Losses", "Model"), "engine.contract"),
     **dict.fromkeys(("InputError", "RunError"), "errors"),
 }

@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 from PIL import Image
 from torch import nn
@@ -17,6 +17,7 @@ from halfstep.data.sample_batches import check_map_style
 from halfstep.engine.checkpoint.run_files import read_summary
 from halfstep.engine.contract import Model
 from halfstep.engine.guest import as_guest, borrowed
+from halfstep.engine.logging.callbacks import Result
 from halfstep.errors import InputError, RunError, os_errors_explained
 from halfstep.inference.loading import load_model
 from halfstep.inference.prediction import predict_images
@@ -31,16 +32,6 @@ from halfstep.verification.results import Verification
 from halfstep.verification.run import run_verification
 
 StrPath = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class Result:
-    """How a run ended."""
-
-    run_dir: Path
-    status: Literal["finished", "stopped"]
-    step: int
-    metrics: dict[str, float]  # of the latest evaluation
 
 
 class Predictor:

@@ -19,6 +19,12 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")])
 )
 torch.set_num_threads(1)
+# Trackers see none of the developer's settings, stay offline, and report nothing.
+for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_"))]:
+    del os.environ[name]
+os.environ.update(
+    WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true"
+)
 
 
 def pytest_addoption(parser):

@@ -1,9 +1,13 @@
-"""Optimizers and schedules as a user would write them."""
+"""Optimizers, schedules and callbacks as a user would write them."""
 
+import copy
 from collections import deque
+from functools import partialmethod
 
 import numpy as np
 import torch
+
+import halfstep
 
 
 def polynomial(step, total_steps, power=1.0):
@@ -65,3 +69,24 @@ class Failing(torch.optim.RMSprop):
             if self.how == "error":
                 raise torch.OutOfMemoryError("planted")
             weight.data.fill_(torch.nan)
+
+
+class Recorder(halfstep.Callback):
+    """It also meddles with all that it is given, and fails in the method named `fails_in`."""
+
+    calls = []  # noqa: RUF012
+
+    def __init__(self, fails_in=None):
+        self.fails_in = fails_in
+
+    def _record(self, method, *arguments):
+        self.calls.append((method, *copy.deepcopy(arguments)))
+        getattr(arguments[-1], "metrics", arguments[-1]).clear()
+        torch.manual_seed(len(self.calls))
+        if method == self.fails_in:
+            raise ConnectionError("planted")
+
+    on_start = partialmethod(_record, "on_start")
+    on_log = partialmethod(_record, "on_log")
+    on_evaluation = partialmethod(_record, "on_evaluation")
+    on_end = partialmethod(_record, "on_end")

@@ -13,6 +13,7 @@ from rich.cells import cell_len
 from halfstep.engine.contract import Batch, Evaluation
 from halfstep.engine.device import peak_memory_gib
 from halfstep.engine.evaluation import is_scored
+from halfstep.engine.logging.callbacks import Callback
 from halfstep.engine.logging.metrics_log import MetricsLog
 from halfstep.engine.logging.time_estimate import TimeEstimate
 from halfstep.engine.logging.timings import WAITING
@@ -35,12 +36,18 @@ class Reporter:
     """Shows a progress bar on a terminal, and plain lines anywhere else."""
 
     def __init__(
-        self, plan: Plan, progress: Progress, metrics_log: MetricsLog | None, updater: Updater
+        self,
+        plan: Plan,
+        progress: Progress,
+        metrics_log: MetricsLog | None,
+        updater: Updater,
+        callback: Callback,
     ) -> None:
         """Only the main process has a `metrics_log`."""
         self._plan, self._progress = plan, progress
         self._metrics_log = metrics_log
         self._updater = updater
+        self._callback = callback
         self._has_bar = console.is_interactive and updater.processes.is_main
         self._after_first_batch: tuple[float, float] | None = None  # seconds (waiting, training)
         self._has_warned = False
@@ -113,6 +120,8 @@ class Reporter:
             row["val/loss"] = evaluation.loss
         if self._metrics_log:
             self._metrics_log.write(step, row)
+        loss = {} if evaluation.loss is None else {"loss": evaluation.loss}
+        self._callback.on_evaluation(step, evaluation.metrics | loss)
         log.info(f"{self._position()}  {describe_evaluation(evaluation)}")
         stuck = self._stuck_classes(evaluation)
         if stuck and (stuck != self._stuck or step == self._plan.total_steps):
@@ -148,6 +157,7 @@ class Reporter:
         finally:  # This step is saved even if another process dies here, so it needs its row.
             if self._metrics_log:
                 self._metrics_log.write(self._progress.step, row)
+            self._callback.on_log(self._progress.step, row)
 
     def _warn_if_starved(self) -> None:
         """Warn once if data loading is the bottleneck, ignoring the workers' start-up time."""

@@ -20,13 +20,14 @@ FREE = (
     *("workers", "log_every_steps", "checkpoint", "run_dir", "resume", "stop_after"),
     *("data.root", "data.images", "data.annotations", "data.cache", "data.cache_gib"),
     *("data.accept_changes", "data.format", "data.names", "data.skip_bad"),
-    *("devices", "plots", "profile"),
+    *("devices", "plots", "profile", "max_minutes", "callbacks"),
 )
 APPLIED = (
     *("epochs", "device", "precision", "accumulation", "freeze", "compile", "deterministic"),
     *("optimizer", "schedule", "ema.horizon_steps", "evaluate_every_epochs", "data.augment"),
     *("evaluate_at_start", "channels_last"),
     *("data.transform", "data.train", "data.val"),  # The fingerprint guards the datasets.
+    *("monitor", "monitor_mode", "early_stop", "logger"),
 )
 REFUSED = {
     "model": "the saved weights belong to the saved model",

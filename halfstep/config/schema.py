@@ -12,6 +12,15 @@ from pydantic import Field, model_validator
 
 from halfstep.config.datasets import BUILT_IN_DATA, DataSettings, has_boxes, with_boxes
 from halfstep.config.models import BUILT_IN_MODELS, ModelSettings
+from halfstep.config.monitoring import (
+    CallbackSettings,
+    EarlyStopSettings,
+    LoggerSettings,
+    MetricName,
+    MonitorMode,
+    NoLogger,
+    usual_mode,
+)
 from halfstep.config.optimizers import OptimizerSettings, ScheduleSettings
 from halfstep.config.section import (
     Count,
@@ -119,6 +128,8 @@ class TrainConfig(Section):
     optimizer: OptimizerSettings
     schedule: ScheduleSettings
     ema: EmaSettings = EmaSettings()
+    early_stop: EarlyStopSettings = EarlyStopSettings()
+    logger: LoggerSettings = NoLogger()
 
     epochs: Count | None = None
     """Passes over the training data. Null: the model's default."""
@@ -138,6 +149,14 @@ class TrainConfig(Section):
     """The run's folder. Null: a new one under outputs/."""
     stop_after: Count | None = None
     """Save and stop at this step. The schedule is unchanged."""
+    max_minutes: Positive | None = None
+    """Save and stop this many minutes after the start. Each resume gets as long again."""
+    monitor: MetricName | None = None
+    """The metric that picks best.pt and stops early, such as ap50 or loss. Null: the first one."""
+    monitor_mode: MonitorMode | None = None
+    """max or min: which end of `monitor` is better. Null: min for a loss, and otherwise max."""
+    callbacks: CallbackSettings = Field(default_factory=dict)
+    """Your own halfstep.Callback classes: callbacks.NAME._target_=module.Class, and their keys."""
     evaluate_every_epochs: Count | None = None
     """Epochs between evaluations. Null: about 20 per run, at most 1,000 steps or 1 epoch apart."""
     evaluate_at_start: bool = False
@@ -178,13 +197,19 @@ class TrainConfig(Section):
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
         saving = self.checkpoint
-        if not saving.enabled and self.stop_after:
+        if not saving.enabled and (self.stop_after or self.max_minutes):
+            key = "stop_after" if self.stop_after else "max_minutes"
             raise ValueError(
-                "stop_after would lose the run, since checkpoint=none writes nothing. Drop one"
+                f"{key} would lose the run, since checkpoint=none writes nothing. Drop one"
             )
         if self.weights_part and not self.weights:
             raise ValueError("weights_part needs weights=")
         return self
+
+    @property
+    def direction(self) -> MonitorMode:
+        """Whether the monitored score is minimised or maximised."""
+        return self.monitor_mode or usual_mode(self.monitor)
 
     def to_yaml_tree(self) -> dict[str, Any]:
         """What config.yaml holds: every key, less the `_target_` of a section that has none."""

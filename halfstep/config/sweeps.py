@@ -15,6 +15,7 @@ from halfstep.errors import InputError
 # These change how a job is run or kept, but not which job it is.
 _NEUTRAL = (
     *("workers", "log_every_steps", "stop_after", "checkpoint"),
+    *("max_minutes", "logger", "callbacks"),
     *("plots", "profile", "data.cache"),
 )
 _LONGEST_VALUE, _LONGEST_NAME = 20, 80

@@ -16,12 +16,13 @@ from halfstep.engine.ema import Ema
 from halfstep.engine.freezing import Freezer, Stage, gradual_stages
 from halfstep.engine.keep_fp32 import keep_in_fp32
 from halfstep.engine.logging.timings import Timings
-from halfstep.engine.optimizer import Optimizer, OptimizerSettings
+from halfstep.engine.monitor import Monitor
 from halfstep.engine.precision import LossScale, Precision
 from halfstep.engine.progress import Plan
 from halfstep.engine.update import Updater
 from halfstep.errors import InputError, first_line
 from halfstep.training.optimizers import build_optimizer, build_sam
+from halfstep.training.setup import RunSetup
 
 
 def build_plan(config: ResolvedConfig, order: Order, validation_samples: int = 0) -> Plan:
@@ -35,7 +36,15 @@ def build_plan(config: ResolvedConfig, order: Order, validation_samples: int = 0
         stop_after=config.stop_after,
         evaluate_at_start=config.evaluate_at_start,
         validation_samples=validation_samples,
+        monitor=Monitor(config.monitor, config.direction, **config.early_stop.model_dump()),
     )
+
+
+def require_validation_data(setup: RunSetup) -> None:
+    config = setup.config
+    if (config.monitor or config.early_stop.patience) and not setup.data.validation.samples:
+        key = "monitor" if config.monitor else "early_stop.patience"
+        raise InputError(f"{key}: needs validation data, and this run has none.")
 
 
 def build_save_policy(config: ResolvedConfig, plan: Plan) -> SavePolicy:

@@ -34,6 +34,9 @@ def describe_end(setup: RunSetup, folder: RunFolder, plan: Plan, progress: Progr
     if progress.best_step is not None:
         best = format_metrics(progress.best_metrics)
         lines[0] += f" Best, at step {progress.best_step:,}: {best}"
+    if plan.stops_early(progress):
+        count = progress.evaluations_without_gain
+        lines.append(f"Early stopping: the score has not improved in {count:,} evaluations.")
     if progress.skipped_updates:
         lines.append(f"Skipped updates: {progress.skipped_updates:,}. train.log says why.")
     if (folder.path / "report.html").exists():
@@ -52,7 +55,9 @@ def describe_end(setup: RunSetup, folder: RunFolder, plan: Plan, progress: Progr
             commands.append(_command(config, predict, ["model"]))
         elif task.next_command:
             commands.append(_command(config, f"{task.next_command} {weights}", ["data"]))
-        commands.append(f"{resume_command(config, folder)} epochs={2 * config.epochs}")
+        more = [] if plan.stops_early(progress) else [f"epochs={2 * config.epochs}"]
+        more += ["early_stop.patience=null"] if plan.is_out_of_patience(progress) else []
+        commands.append(" ".join([resume_command(config, folder), *more]))
     events = argument("--logdir", folder.path / "tensorboard")
     commands.append(f"{_program('tensorboard')} {events}")
     return "\n".join([*lines, "Next:", *(f"  {command}" for command in commands)])

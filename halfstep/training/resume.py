@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from halfstep.config.request import TrainRequest
-from halfstep.config.resume import require_targets, resume_config
+from halfstep.config.resume import read_saved_config, require_targets, resume_config
 from halfstep.config.schema import TrainConfig
-from halfstep.config.validation import with_values
+from halfstep.config.validation import validate, with_values
 from halfstep.engine.checkpoint.format import Checkpoint, DamagedFileError, read_checkpoint
 from halfstep.engine.checkpoint.run_files import make_output_folder, read_summary
 from halfstep.engine.checkpoint.run_folder import RunFolder
@@ -70,6 +70,9 @@ def restore_progress(start: Start, setup: RunSetup, plan: Plan) -> Progress:
     if not _is_same_data(start.checkpoint["data"], setup):
         log.warning("The dataset has changed, so the best score starts afresh.")
         progress.forget_best()
+        progress.renew_patience()
+    if not _has_same_monitor(start.checkpoint, setup.config):
+        progress.renew_patience()
     if not start.folder:
         progress.forget_best()  # best.pt stays in the folder that this run branches off.
     if progress.step > plan.total_steps:
@@ -78,6 +81,11 @@ def restore_progress(start: Start, setup: RunSetup, plan: Plan) -> Progress:
             f"already at {progress.step:,}. Give more epochs."
         )
     return progress
+
+
+def _has_same_monitor(checkpoint: Checkpoint, config: TrainConfig) -> bool:
+    saved = validate(read_saved_config(checkpoint["config"]), TrainConfig)
+    return (saved.monitor, saved.direction) == (config.monitor, config.direction)
 
 
 def _is_same_data(saved: Metadata, setup: RunSetup) -> bool:
@@ -195,10 +203,14 @@ def _from_checkpoint(
     step, summary = checkpoint["step"], read_summary(folder.path) if folder else {}
     has_same_end = config.epochs == checkpoint["config"]["epochs"]
     is_finished = (summary.get("status"), summary.get("step")) == ("finished", step)
+    way_on = f"more than its epochs={config.epochs}"
+    if summary.get("stopped_early"):
+        is_as_patient = config.early_stop.to_tree() == checkpoint["config"].get("early_stop")
+        has_same_end = is_as_patient and _has_same_monitor(checkpoint, config)
+        way_on = "a larger early_stop.patience, or null"
     if folder and has_same_end and is_finished:
         log.info(
-            f"{folder.path} has already finished, at step {step:,}. To train on, give more than "
-            f"its epochs={config.epochs}."
+            f"{folder.path} has already finished, at step {step:,}. To train on, give {way_on}."
         )
         return Start(config, folder, is_finished=True)
     require_targets(checkpoint["config"], config)

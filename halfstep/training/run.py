@@ -1,6 +1,7 @@
 """From what was typed to a finished run."""
 
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -15,7 +16,8 @@ from halfstep.errors import InputError, first_line
 from halfstep.streams import stdout
 from halfstep.tasks.base import Task
 from halfstep.terminal import logging_to
-from halfstep.training.builders import build_plan, build_updater
+from halfstep.training.builders import build_plan, build_updater, require_validation_data
+from halfstep.training.callbacks import build_callbacks
 from halfstep.training.launch import check_launch, launch
 from halfstep.training.resume import claim_folder, find_start, restore_progress
 from halfstep.training.setup import set_up_run
@@ -33,6 +35,7 @@ class RunResult(NamedTuple):
 @stdout.never_blocking()
 def run_training(request: TrainRequest, task: Task[Any, Any] | None = None) -> RunResult:
     """Every process runs this. `task` replaces the one that the config would choose."""
+    started = time.monotonic()
     with process_group() as processes, ExitStack() as locks:
         # 1. Decide between a new run and a resume, and lock a resumed run's folder.
         start = processes.run_on_main(partial(find_start, request, processes.world_size, locks))
@@ -55,10 +58,14 @@ def run_training(request: TrainRequest, task: Task[Any, Any] | None = None) -> R
                 partial(set_up_run, config, start.checkpoint, processes, task)
             )
             plan = build_plan(setup.config, setup.order, setup.data.validation.samples)
+            processes.run_on_all(partial(require_validation_data, setup))
             progress = processes.run_on_all(partial(restore_progress, start, setup, plan))
             updater = processes.run_on_all(
                 partial(build_updater, setup.config, setup.model, plan, start.checkpoint, processes)
             )
+        callbacks = processes.run_on_all(
+            partial(build_callbacks, setup.config, is_main=processes.is_main)
+        )
 
         # 4. Only now claim a new run's folder, so that bad input leaves nothing behind.
         folder = start.folder or processes.run_on_main(partial(claim_folder, config, locks))
@@ -72,7 +79,8 @@ def run_training(request: TrainRequest, task: Task[Any, Any] | None = None) -> R
         del start  # This frees the checkpoint's memory.
 
         # 5. Train.
-        return RunResult(Trainer(setup, folder, updater, plan, progress).train(), folder.path)
+        trainer = Trainer(setup, folder, updater, plan, progress, callbacks, started)
+        return RunResult(trainer.train(), folder.path)
 
 
 @contextmanager

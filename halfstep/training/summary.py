@@ -34,6 +34,8 @@ def describe_start(setup: RunSetup, updater: Updater, plan: Plan, folder: RunFol
         f"= {plan.total_steps:,} steps",
         "optimizer": _describe_optimizer(config, updater),
         "schedule": _describe_schedule(config) + averaging,
+        "stopping": _describe_stopping(config),
+        "observers": ", ".join([*({config.logger.name} - {"none"}), *config.callbacks]),
         "run folder": str(folder.path),
     }
     return "\n".join(
@@ -77,6 +79,18 @@ def _describe_optimizer(config: ResolvedConfig, updater: Updater) -> str:
 def _describe_schedule(config: ResolvedConfig) -> str:
     name, steps = config.schedule.name, config.schedule.warmup_steps
     return name if steps is None else f"{name} after {steps:,} warm-up steps"
+
+
+def _describe_stopping(config: ResolvedConfig) -> str:
+    rules = []
+    if config.monitor or config.monitor_mode:
+        end = "lowest" if config.direction == "min" else "highest"
+        rules.append(f"best.pt has the {end} {config.monitor or 'score'}")
+    if patience := config.early_stop.patience:
+        rules.append(f"finishes after {patience:,} evaluations without a better score")
+    if config.max_minutes:
+        rules.append(f"stops after {config.max_minutes:g} minutes")
+    return "; ".join(rules)
 
 
 def _describe_precision(config: ResolvedConfig, updater: Updater) -> str:

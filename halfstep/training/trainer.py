@@ -16,6 +16,7 @@ from halfstep.engine.checkpoint.saver import CheckpointSaver
 from halfstep.engine.contract import Batch
 from halfstep.engine.device import peak_memory_gib
 from halfstep.engine.guest import is_guest
+from halfstep.engine.logging.callbacks import Callback, Result, Status
 from halfstep.engine.logging.metrics_log import MetricsLog
 from halfstep.engine.logging.reporter import Reporter
 from halfstep.engine.logging.tracing import traced
@@ -42,6 +43,8 @@ class Trainer:
     updater: Updater
     plan: Plan
     progress: Progress
+    callback: Callback
+    started: float  # when the command began, on time.monotonic's clock
 
     def train(self) -> int:
         """Returns the exit status."""
@@ -51,8 +54,9 @@ class Trainer:
         with ExitStack() as held:
             stop = held.enter_context(StopRequest(may_exit=not is_guest()))
             metrics_log = held.enter_context(self._begin()) if is_main else None
-            reporter = Reporter(self.plan, self.progress, metrics_log, self.updater)
+            reporter = Reporter(self.plan, self.progress, metrics_log, self.updater, self.callback)
             loop = self._build_loop(reporter, stop)
+            self.callback.on_start(self._as_run(self.setup.config.to_yaml_tree()))
             try:
                 with reporter:
                     loop.run()
@@ -65,10 +69,17 @@ class Trainer:
                 trace = f"A trace for ui.perfetto.dev: {folder / 'trace.json'}"
                 log.info(f"{self.updater.timings.describe()}\n{trace}")
             is_finished = self.plan.is_finished(self.progress)
-            self._write_status("finished" if is_finished else "stopped", **details)
-            # A signal may be followed by a kill, so there is no time for plots.
-            if metrics_log and self.setup.config.plots and not stop.signal:
-                self._report(loop, metrics_log)
+            status: Status = "finished" if is_finished else "stopped"
+            self._write_status(status, **details)
+            is_hurried = stop.signal or (loop.is_out_of_time and not is_finished)
+            if is_hurried and not stop.signal:
+                log.info(f"max_minutes={self.setup.config.max_minutes:g} have passed.")
+            try:
+                # A kill may follow a signal or a time limit, so there is no time for plots.
+                if metrics_log and self.setup.config.plots and not is_hurried:
+                    self._report(loop, metrics_log)
+            finally:
+                self._announce_end(status)
         log.info(describe_end(self.setup, self.folder, self.plan, self.progress))
         return 128 + stop.signal if stop.signal else 0
 
@@ -103,6 +114,7 @@ class Trainer:
             checkpoints=saver,
             reporter=reporter,
             stop=stop,
+            deadline=config.max_minutes and self.started + 60 * config.max_minutes,
         )
 
     def _record_failure(self, error: BaseException) -> None:
@@ -111,9 +123,14 @@ class Trainer:
             error.args = (f"{error}\n{advice}",)
         log.debug(f"Failed: {error}", exc_info=not isinstance(error, InputError | RunError))
         self._write_status("failed", error=str(error))
+        self._announce_end("failed")
         if self.folder.checkpoints.files():
             command = resume_command(self.setup.config, self.folder)
             log.info(f"Once that is fixed, continue with: {command}")
+
+    def _announce_end(self, status: Status) -> None:
+        progress = self.progress
+        self.callback.on_end(Result(self.folder.path, status, progress.step, progress.metrics))
 
     def _report(self, loop: Loop, metrics_log: MetricsLog) -> None:
         # Imported here, so that matplotlib adds nothing to start-up or to training's memory.
@@ -154,11 +171,14 @@ class Trainer:
             )
 
     def _summary(self, status: str) -> dict[str, Any]:
+        monitor, scores = self.plan.monitor, self.progress.best_metrics or self.progress.metrics
         return {
             "status": status,
             "step": self.progress.step,
             "total_steps": self.plan.total_steps,
             **{name: getattr(self.progress, name) for name in _PROGRESS_IN_SUMMARY},
+            "monitor": {"name": monitor.name or next(iter(scores), None), "mode": monitor.mode},
+            "stopped_early": self.plan.stops_early(self.progress),
             "resumed_at": self._resumed_at,
             "peak_memory_gib": peak_memory_gib(self.updater.device),
         }

@@ -46,6 +46,7 @@ class NoisyPoints(torch.utils.data.Dataset):
 
 def test_the_public_names():
     assert sorted(api.__all__) == [
+        "Callback",
         "Detector",
         "ImageClassifier",
         "InputError",

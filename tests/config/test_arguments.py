@@ -78,7 +78,13 @@ def test_stages_in_hydras_grammar_and_in_yaml():
         assert (stage.parts, stage.until_epoch) == (["0-12", "3", "layers.1*"], 2)
 
 
-OPTIONS = [f"{group}={option}" for group, options in list_groups().items() for option in options]
+# The trackers are slow to start, and train in test_callbacks.py.
+OPTIONS = [
+    f"{group}={option}"
+    for group, options in list_groups().items()
+    for option in options
+    if group != "logger"
+]
 
 
 @pytest.mark.parametrize("option", OPTIONS)

@@ -1,0 +1,1 @@
+name: none # metrics.jsonl and TensorBoard are always written
