@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from halfstep.engine.distributed.processes import Processes, ProcessLostError
+from tests.own_parts import RANDOM_TRANSFORM, own_data
 from tests.small_models import FAMILIES
 from tests.support import assert_same_run, rows_of
 
@@ -43,8 +44,30 @@ FACTORS = (
         "optimizer=asam optimizer.perturb=micro_batch",
         "optimizer=sgd",
         "optimizer=adamw",
+        "rmsprop",
+        "lars_under_sam",
     ),
+    ("schedule=cosine", "own_schedule"),
+    ("generated_data", "own_dataset"),
+    ("no_transform", "random_transform"),
 )
+DETECTORS = ("yolov3", "ssd", "faster_rcnn")
+
+
+def keys_of(family, options):
+    named = {
+        "rmsprop": ("optimizer._target_=torch.optim.RMSprop", "optimizer.lr=0.0001"),
+        "lars_under_sam": (
+            *("optimizer=sam", "optimizer._target_=timm.optim.Lars", "optimizer.lr=0.001"),
+            *("optimizer.momentum=0.9", "optimizer.weight_decay=0.0001"),
+        ),
+        "own_schedule": ("schedule._target_=tests.own_optimizers.polynomial", "schedule.power=2"),
+        "generated_data": (),
+        "own_dataset": own_data(boxes=family in DETECTORS),
+        "no_transform": (),
+        "random_transform": (RANDOM_TRANSFORM,),
+    }
+    return (*FAMILIES[family], *(key for each in options for key in named.get(each, each.split())))
 
 
 def pairwise_cells():
@@ -60,8 +83,7 @@ def pairwise_cells():
 @pytest.mark.parametrize("cell", pairwise_cells(), ids=" ".join)
 def test_every_pair_of_options(halfstep, device_name, cell):
     family, *options = cell
-    keys = (*FAMILIES[family], *" ".join(options).split(), "epochs=2")
-    keys += (f"device={device_name}", "deterministic=true")
+    keys = (*keys_of(family, options), "epochs=2", f"device={device_name}", "deterministic=true")
     halfstep.train(*keys, "run_dir=unbroken")
     halfstep.train(*keys, "run_dir=broken", "stop_after=2")
     halfstep.train(*keys, "run_dir=broken", "resume=auto")
