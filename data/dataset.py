@@ -4,15 +4,16 @@ import hashlib
 import os
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from halfstep.data.image_files import Size, read_image
+from halfstep.data.image_files import Probe, Size, read_image
+from halfstep.data.pixel_range import Levels, PixelRange
 
 # An object's kind. A difficult one is trained on and a crowd is not; scoring ignores both.
 NORMAL, DIFFICULT, CROWD = range(3)
@@ -43,6 +44,8 @@ class ImageSource(Protocol):
 class ImageFiles:
     paths: NDArray[np.bytes_]  # as the system encodes them
     checksums: NDArray[np.int64]
+    levels: Levels | None = None  # None if every image has 8 bits
+    pixel_range: PixelRange = None
 
     @classmethod
     def of(cls, paths: Sequence[str], checksums: Sequence[int]) -> Self:
@@ -51,15 +54,25 @@ class ImageFiles:
             np.array(checksums, np.int64),
         )
 
+    @classmethod
+    def probed(cls, paths: Sequence[str], probes: Sequence[Probe]) -> Self:
+        files = cls.of(paths, [each.checksum for each in probes])
+        levels = np.array([each.levels for each in probes], np.float64)
+        return files if np.isnan(levels).all() else replace(files, levels=levels)
+
     def read(self, index: int, at_least: Size) -> Image.Image:
         # Path() interns its name, which would make each worker copy the table of interned strings.
-        return read_image(os.fsdecode(self.paths[index]), at_least)
+        return read_image(os.fsdecode(self.paths[index]), at_least, self.pixel_range)
 
     def checksum(self, index: int) -> int:
         return int(self.checksums[index])
 
     def path(self, index: int) -> Path:
         return Path(os.fsdecode(self.paths[index]))
+
+    def select(self, rows: NDArray[np.int64]) -> "ImageFiles":
+        levels = None if self.levels is None else self.levels[rows]
+        return ImageFiles(self.paths[rows], self.checksums[rows], levels, self.pixel_range)
 
 
 @dataclass(frozen=True)
@@ -77,6 +90,9 @@ class ImageArray:
 
     def path(self, index: int) -> None:
         return None
+
+    def select(self, rows: NDArray[np.int64]) -> "ImageArray":
+        return ImageArray(self.pixels[rows])
 
 
 @dataclass(frozen=True)
@@ -97,6 +113,13 @@ class ImageSplit:
 
     def ground_truth(self, index: int) -> list[tuple[Any, int, int]]:
         return [(None, int(self.labels[index]), NORMAL)]
+
+    def relabelled(self, new_labels: NDArray[np.int64]) -> "ImageSplit":
+        """Give each class its new label. Images whose new label is -1 are left out."""
+        labels = new_labels[self.labels]
+        kept = np.flatnonzero(labels >= 0)
+        images = cast(ImageFiles | ImageArray, self.images).select(kept)
+        return ImageSplit(images, self.sizes[kept], labels[kept])
 
 
 @dataclass(frozen=True)
@@ -138,6 +161,13 @@ class Split:
         objects = self.objects(index)
         return objects.select(objects.kinds != CROWD)
 
+    def relabelled(self, new_labels: NDArray[np.int64]) -> "Split":
+        """Give each class its new label. Objects whose new label is -1 are left out."""
+        objects = self.all_objects._replace(labels=new_labels[self.labels])
+        is_kept = objects.labels >= 0
+        offsets = np.concatenate([[0], np.cumsum(is_kept)])[self.offsets]
+        return replace(self, all_objects=objects.select(is_kept), offsets=offsets)
+
 
 SplitT = TypeVar("SplitT", bound=Split | ImageSplit)
 
@@ -148,6 +178,9 @@ class SplitDataset(Generic[SplitT]):
     classes: list[str]  # empty for unlabelled images
     splits: dict[str, SplitT]  # some of train, val and test
     notes: list[str] = field(default_factory=list)  # what the reader chose or left out
+    # Why → the files that are not used. The notes or the description count each of these lists.
+    left_out: dict[str, list[str]] = field(default_factory=dict)
+    pixel_range: PixelRange = None
 
     @property
     def train(self) -> SplitT:

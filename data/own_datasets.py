@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from halfstep.data.dataset import CROWD, DIFFICULT, ImageSplit, Objects, Split
-from halfstep.data.image_files import Size, upright_rgb
+from halfstep.data.image_files import Size, is_deep, upright_rgb
 from halfstep.data.loader import load_batches
 from halfstep.data.seeding import Seeder
 from halfstep.data.transforms import as_bounding_boxes, corners, has_area
@@ -157,6 +157,8 @@ def convert(image: Any, target: Any, where: str, *, has_boxes: bool) -> tuple[Im
 
 def as_image(image: Any, where: str) -> Image.Image:
     """A Pillow image, a (C, H, W) tensor or an (H, W, C) array, as RGB."""
+    if isinstance(image, Image.Image) and is_deep(image):
+        image = np.asarray(image)
     if isinstance(image, Image.Image):
         if image.mode == "RGB":
             return image

@@ -7,6 +7,11 @@ transform: null
 format: auto
 resize: null # letterbox, unless a darknet cfg has letter_box=0
 val_fraction: 0.2 # held out if the dataset has no validation split
+pixel_range: null # chosen from the images that have more than 8 bits
+encoding: null
+rename: null
+classes: null
+reader_version: 2
 skip_bad: false
 accept_changes: false
 cache: null # if the resized images fit in cache_gib

@@ -1,129 +1,160 @@
 """Reading images from one folder per class, or from a folder without classes."""
 
 import os
-from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from halfstep.class_names import clean_name
+from halfstep.data.class_choice import ClassChoice
 from halfstep.data.dataset import ImageDataset, ImageFiles, ImageSplit
-from halfstep.data.image_files import Probe, probe
-from halfstep.data.readers.file_index import image_files
-from halfstep.data.readers.records import ParsedLabels
-from halfstep.data.readers.splits import hold_out, role_of
+from halfstep.data.image_files import Probe
+from halfstep.data.readers.class_layouts import NO_CLASS, ByClass, Layout, class_names, find_layout
+from halfstep.data.readers.file_index import FileIndex
+from halfstep.data.readers.index_cache import read_cached
+from halfstep.data.readers.ledger import Ledger
+from halfstep.data.readers.options import Options
+from halfstep.data.readers.splits import hold_out
 from halfstep.errors import InputError
 
-_NO_CLASS = ""
 _MAX_WATCHED = 1_000  # unlabelled images whose features are watched for a collapse
-
-ByClass = dict[str, list[str]]
 
 
 class NoImagesError(InputError):
     """The folder holds no image files."""
 
+    notes: Sequence[str] = ()  # about the files that it does hold
+
 
 def read_class_folders(
-    root: str, val_fraction: float | None, *, skip_bad: bool = False, decode: bool = False
+    root: str,
+    val_fraction: float | None,
+    *,
+    choice: ClassChoice | None = None,
+    decode: bool = False,
+    **other_options: Any,
 ) -> ImageDataset:
     """Without `val_fraction`, no validation split is held out from a dataset that lacks one."""
-    parsed, probes = ParsedLabels("", ""), {}
-    for file in image_files(root):
-        with parsed.collecting_problems():
-            probes[file] = probe(file, decode=decode or skip_bad)
-    parsed.raise_or_skip(root, skip_bad)
-    if not probes:
-        raise NoImagesError(f"{root}: holds no images. Name a folder with a subfolder per class.")
-    by_role = _by_role(list(probes), parsed)
-    train = _by_class(by_role["train"])
-    classes = sorted(train.keys() - {_NO_CLASS})
-    if len(classes) < 2:
-        files = by_role["train"]
+    options = Options(val_fraction=val_fraction, **other_options)
+    decode, index = decode or options.skip_bad, FileIndex(options.version)
+    dataset = read_cached(
+        (root, options, decode), index, lambda: _read(root, options, index, decode)
+    )
+    dataset = choice.apply(dataset) if choice else dataset
+    trained = np.bincount(dataset.train.labels, minlength=len(dataset.classes)) > 0
+    for split in dataset.splits.values():
+        if len(strays := np.flatnonzero(~trained[split.labels])):
+            folder = os.path.dirname(str(split.images.path(strays[0])))
+            raise InputError(
+                f"{folder}: the training split has no class "
+                f"'{dataset.classes[split.labels[strays[0]]]}'. Rename the folder to match, or "
+                "remove it; or use data.rename or data.classes."
+            )
+    return dataset
+
+
+def _read(root: str, options: Options, index: FileIndex, decode: bool) -> ImageDataset:
+    index.add(root)
+    ledger = Ledger(options.encoding)
+    layout, probes = _usable_layout(root, options, index, ledger, decode)
+    for remark in sorted({found.remark for found in probes.values()} - {""}):
+        ledger.count(remark, [file for file, found in probes.items() if found.remark == remark])
+    folders = sorted(class_names(layout["train"]))
+    if is_labelled := len(folders) > 1:
+        # The caller refuses classes that only validate, once it has renamed them.
+        folders += sorted(set().union(*map(class_names, layout.values())) - {*folders})
+    else:
+        wanted = set(_files(layout["train"]))
+        files = [file for file in index.images if file in wanted]
         watched = files[:: max(1, len(files) // _MAX_WATCHED)]
-        both = {"train": {_NO_CLASS: files}, "val": {_NO_CLASS: watched}}
-        unlabelled = {role: _pack(each, [_NO_CLASS], probes) for role, each in both.items()}
-        return ImageDataset(f"{root} (unlabelled)", [], unlabelled, parsed.notes)
+        layout, folders = {"train": {NO_CLASS: files}, "val": {NO_CLASS: watched}}, []
+    classes = [_decoded(name, root, ledger) if options.version > 1 else name for name in folders]
 
-    splits = {"train": train}
-    for role in ("val", "test"):
-        if by_class := _known_classes(by_role.get(role, []), classes):
-            splits[role] = by_class
-    unclassed = [f for each in splits.values() for f in each.get(_NO_CLASS, [])]
-    parsed.count("Images left out because they are in no class folder", unclassed)
-    if val_fraction and "val" not in splits:
-        if "test" in splits:
-            splits["val"] = splits.pop("test")
-            parsed.notes.append(
-                "The test folder is used for validation, so best.pt is chosen on it."
-            )
-        else:
-            held = {name: hold_out(train[name], val_fraction) for name in classes}
-            if not any(held.values()):
-                raise InputError(f"{root}: has one image per class, which leaves none to validate.")
-            splits["train"] = {name: sorted(set(train[name]) - held[name]) for name in classes}
-            splits["val"] = {name: sorted(held[name]) for name in classes}
-            parsed.notes.append(
-                f"The dataset has no validation split, so {val_fraction:.0%} of each class is held "
-                "out (data.val_fraction); every run holds out the same images."
-            )
-    packed = {role: _pack(by_class, classes, probes) for role, by_class in splits.items()}
-    return ImageDataset(f"{root} (class folders)", classes, packed, parsed.notes)
+    ledger.used.update(file for each in layout.values() for file in _files(each))
+    ledger.leave_out("Images left out because they are in no split", index.images)
+    litter = ledger.close(index.to_account_for, index.litter, classes)
+    if options.val_fraction and "val" not in layout:
+        layout = _with_validation(layout, options.val_fraction, root, ledger)
+    splits = {role: _pack(each, folders or [NO_CLASS], probes) for role, each in layout.items()}
+    description = f"{root} ({'class folders' if is_labelled else 'unlabelled'}){litter}"
+    return ImageDataset(description, classes, splits, ledger.notes, ledger.left_out)
 
 
-def _common_folder(files: list[str]) -> str:
-    return os.path.commonpath(list(set(map(os.path.dirname, files))))
+def _usable_layout(
+    root: str, options: Options, index: FileIndex, ledger: Ledger, decode: bool
+) -> tuple[Layout, dict[str, Probe]]:
+    """Only the images that will be used are checked, so that no other one can be a problem."""
+    probes = {}
+
+    def check(files: list[str]) -> None:
+        for file in files:
+            with ledger.collecting_problems():
+                probes[file] = options.probe(file, decode)
+        ledger.raise_or_skip(root, options.skip_bad)
+        ledger.leave_out("Damaged images left out", [file for file in files if file not in probes])
+
+    files = index.images
+    if options.version == 1:
+        check(files)
+        files = list(probes)
+    layout = find_layout(files, index, ledger) if files else {"train": {}}
+    if len(class_names(layout["train"])) > 1:
+        for by_class in layout.values():
+            unclassed = by_class.pop(NO_CLASS, [])
+            ledger.leave_out("Images left out because they are in no class folder", unclassed)
+    else:
+        held = [file for role in layout.keys() - {"train"} for file in _files(layout.pop(role))]
+        ledger.leave_out("Unlabelled images left out because they are not for training", held)
+    if options.version > 1:
+        wanted = {file for by_class in layout.values() for file in _files(by_class)}
+        check([file for file in files if file in wanted])
+    usable: Layout = {}
+    for role, by_class in layout.items():
+        for name, members in by_class.items():
+            if kept := [file for file in members if file in probes]:
+                usable.setdefault(role, {})[name] = kept
+    if "train" not in usable:
+        ledger.close(index.to_account_for, [], [])
+        problem = f"{root}: holds no images. Name a folder with a subfolder per class."
+        error = NoImagesError("\n".join([problem, *ledger.notes]))
+        error.notes = ledger.notes
+        raise error
+    return usable, probes
 
 
-def _below(files: list[str], top: str) -> ByClass:
-    """Group files by the name of their first folder below `top`."""
-    by_folder = defaultdict(list)
-    for file in files:
-        first, is_deeper, _ = file[len(top) + 1 :].partition(os.sep)
-        by_folder[clean_name(first) if is_deeper else _NO_CLASS].append(file)
-    return dict(by_folder)
+def _with_validation(layout: Layout, fraction: float, root: str, ledger: Ledger) -> Layout:
+    train = layout["train"]
+    if "test" in layout:
+        ledger.notes.append("The test split is used for validation, so best.pt is chosen on it.")
+        return {"train": train, "val": layout["test"]}
+    held = {name: hold_out(files, fraction) for name, files in train.items()}
+    if not any(held.values()):
+        raise InputError(f"{root}: has one image per class, which leaves none to validate.")
+    ledger.notes.append(
+        f"The dataset has no validation split, so {fraction:.0%} of each class is held out "
+        "(data.val_fraction); every run holds out the same images."
+    )
+    return {
+        "train": {name: sorted(set(train[name]) - held[name]) for name in train},
+        "val": {name: sorted(held[name]) for name in train},
+    }
 
 
-def _by_role(files: list[str], parsed: ParsedLabels) -> dict[str, list[str]]:
-    """Group files by the split folders at the top, looking through folders that only wrap it."""
-    by_role: dict[str, list[str]] = defaultdict(list)
-    for folder, members in _below(files, _common_folder(files)).items():
-        by_role[role_of(folder) or ""] += members
-    if "train" not in by_role:
-        return {"train": files}
-    # Beside cats and dogs, a folder called train that holds only images is a class.
-    if by_role.keys() == {"train", ""} and _by_class(by_role["train"]).keys() == {_NO_CLASS}:
-        return {"train": files}
-    parsed.count("Images left out because they are in no split folder", by_role.pop("", []))
-    return dict(by_role)
+def _decoded(name: str, root: str, ledger: Ledger) -> str:
+    """An archive from Windows unpacks to folder names in its own encoding."""
+    if name.isprintable():  # Bytes that are not UTF-8 come as surrogates, which are not.
+        return name
+    ledger.used.add(folder := os.path.join(root, name))
+    return clean_name(ledger.decode(os.fsencode(name), folder))
 
 
-def _by_class(files: list[str]) -> ByClass:
-    return _below(files, _common_folder(files))
-
-
-def _known_classes(files: list[str], classes: list[str]) -> ByClass:
-    """Group a split's images by class; there may be only one. Empty if there are no classes."""
-    if not files:
-        return {}
-    top = _common_folder(files)
-    while (
-        os.path.basename(top)
-        and clean_name(os.path.basename(top)) not in classes
-        and not role_of(os.path.basename(top))
-    ):
-        top = os.path.dirname(top)
-    is_one_class = clean_name(os.path.basename(top)) in classes
-    by_class = _below(files, os.path.dirname(top)) if is_one_class else _by_class(files)
-    if unknown := sorted(by_class.keys() - {*classes, _NO_CLASS}):
-        raise InputError(
-            f"{os.path.dirname(by_class[unknown[0]][0])}: the training split has no class "
-            f"'{unknown[0]}'. Rename the folder to match, or remove it."
-        )
-    return by_class if by_class.keys() - {_NO_CLASS} else {}
+def _files(by_class: ByClass) -> list[str]:
+    return [file for files in by_class.values() for file in files]
 
 
 def _pack(by_class: ByClass, classes: list[str], probes: dict[str, Probe]) -> ImageSplit:
     files = [file for name in classes for file in by_class.get(name, [])]
     labels = np.repeat(np.arange(len(classes)), [len(by_class.get(name, [])) for name in classes])
-    images = ImageFiles.of(files, [probes[file].checksum for file in files])
+    images = ImageFiles.probed(files, [probes[file] for file in files])
     return ImageSplit(images, np.array([probes[file].size for file in files], np.int64), labels)

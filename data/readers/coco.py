@@ -1,81 +1,60 @@
 """COCO JSON: one file per split."""
 
-import json
-import os
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from halfstep.class_names import clean_name
 from halfstep.data.dataset import CROWD, DIFFICULT, NORMAL
-from halfstep.data.readers.file_index import FileIndex, nearest, split_path, written_parts
-from halfstep.data.readers.records import Box, ParsedLabels, Record, finite_number
-from halfstep.data.readers.splits import role_in_name
+from halfstep.data.readers.file_index import FileIndex, nearest, written_parts
+from halfstep.data.readers.json_files import load_json
+from halfstep.data.readers.records import (
+    ROTATED,
+    Box,
+    ParsedLabels,
+    Record,
+    as_size,
+    enclosing,
+    finite_number,
+)
+from halfstep.data.readers.split_names import role_in_name
 from halfstep.errors import InputError
-from halfstep.text_files import read_text
 
-_MAX_BYTES = 2**33
-_OTHER_TASKS = ("captions", "person_keypoints", "panoptic", "stuff", "image_info")
-_SNIFFED_BYTES = 2**16
-_SIGNS = (b'"file_name"', b'"category_id"', b'"categories"', b'"images"')
 _YES = (1, "1", "true")
 
 
-def coco_files(index: FileIndex) -> list[str]:
-    """Find the JSON files that look like COCO's, except the official files for other tasks."""
-    files = [file for file in index.files(".json") if _looks_like_coco(file)]
-    return [file for file in files if not split_path(file)[1].startswith(_OTHER_TASKS)] or files
-
-
-def read_coco(index: FileIndex, files: Sequence[str]) -> ParsedLabels:
-    parsed = ParsedLabels("COCO JSON", "annotation")
+def read_coco(index: FileIndex, files: Sequence[str], encoding: str | None) -> ParsedLabels:
+    parsed = ParsedLabels(encoding, title="COCO JSON", place_word="annotation")
+    roles = {file: role_in_name(file, index.version) for file in files}
     described: dict[str, str] = {}
     # Read a split's file before a file for all images, and a plain name before a variant.
-    for file in sorted(files, key=lambda file: (not role_in_name(file), len(file), file)):
+    for file in sorted(files, key=lambda file: (not roles[file], len(file), file)):
         with parsed.collecting_problems():
-            document = _load(file)
+            document = _load(file, parsed)
             if document is None:
                 continue
-            found = ParsedLabels("", "")
+            found = ParsedLabels(title="", place_word="")
             _read_document(document, file, index, found)
-            role = role_in_name(file)
             repeated = [described[each.image] for each in found.records if each.image in described]
             if 2 * len(repeated) > len(found.records):
-                parsed.notes.append(
-                    f"{file} describes the same images as {repeated[0]}, which is the one read. "
-                    "Choose with data.annotations=FILE."
-                )
+                why = f"Files that describe the same images as {repeated[0]}, which is the one read"
+                parsed.leave_out(f"{why} (data.annotations=FILE chooses)", [file])
                 continue
             described |= {each.image: file for each in found.records}
             parsed.records += found.records
             parsed.problems += found.problems
+            parsed.orphans += found.orphans
+            parsed.notes += found.notes
             parsed.classes = list(dict.fromkeys([*parsed.classes, *found.classes]))
-            if role:
+            if role := roles[file]:
                 parsed.roles[file] = role
     return parsed
 
 
-def _looks_like_coco(file: str) -> bool:
-    try:
-        with open(file, "rb") as content:
-            start = content.read(_SNIFFED_BYTES)
-            content.seek(max(0, content.seek(0, os.SEEK_END) - _SNIFFED_BYTES))
-            ends = (start + content.read()).replace(b"\0", b"")  # UTF-16 has zero bytes.
-    except OSError:
-        return True  # so that reading it names the cause
-    return sum(sign in ends for sign in _SIGNS) >= 2
-
-
-def _load(file: str) -> dict[str, Any] | None:
+def _load(file: str, parsed: ParsedLabels) -> dict[str, Any] | None:
     """Parse a COCO file. Return None for JSON of another kind."""
-    try:
-        document = json.loads(read_text(file, _MAX_BYTES), object_hook=_without_masks)
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{file}, line {error.lineno}: not valid JSON ({error.msg}). Export it again."
-        ) from None
-    except (RecursionError, ValueError):
-        raise InputError(f"{file}: is nested too deeply, or holds an absurd number.") from None
+    document = load_json(file, parsed, _without_masks)
     if not isinstance(document, dict) or not {"images", "annotations"} <= document.keys():
         return None
     for key in ("images", "annotations", "categories"):
@@ -109,29 +88,31 @@ def _read_document(
     boxes: dict[object, list[Box]] = {_id(each.get("id")): [] for each in document["images"]}
     if len(boxes) < len(document["images"]):
         raise InputError(f"{file}: two images share an id, so their boxes cannot be told apart.")
-    spoiled = set()
+    spoiled, rotated = set(), []
     for number, annotation in enumerate(document.pop("annotations"), start=1):
         image, place = _id(annotation.get("image_id")), annotation.get("id", f"number {number}")
         try:
             if image not in boxes:
                 raise InputError(f"its image_id {image} is not among the images. Remove it.")
-            boxes[image].append(_to_box(annotation, names, place))
+            box = _to_box(annotation, names, place)
+            if index.version > 1 and (degrees := _rotation(annotation)):
+                box = Box(box.name, *enclosing(box[1:5], math.radians(degrees)), box.kind, place)
+                rotated.append(f"{file}, annotation {place}")
+            boxes[image].append(box)
         except InputError as problem:
             found.problems.append(f"{file}, annotation {place}: {problem}")
             spoiled.add(image)
+    found.count(ROTATED, rotated)
 
     for entry in document["images"]:
         with found.collecting_problems():
             written = str(entry.get("file_name") or entry.get("coco_url") or "")
             candidates = index.images_named(next(reversed(written_parts(written)), ""))
             if not candidates:
-                raise InputError(
-                    f"{file}: its image '{written}' is missing. Add it, or set data.images to the "
-                    "images' folder."
-                )
-            width, height = finite_number(entry.get("width")), finite_number(entry.get("height"))
-            if (image := _id(entry.get("id"))) not in spoiled:
-                size = (width, height) if width and height else None
+                fix = "Add it, or set data.images to the images' folder."
+                found.orphans.append((file, f"its image '{written}' is missing. {fix}"))
+            elif (image := _id(entry.get("id"))) not in spoiled:
+                size = as_size(entry.get("width"), entry.get("height"))
                 found.records.append(
                     Record(nearest(candidates, file, written), file, boxes[image], size)
                 )
@@ -164,6 +145,12 @@ def _to_box(annotation: dict[str, Any], names: dict[object, str], place: object)
     is_crowd, is_ignored = annotation.get("iscrowd") in _YES, annotation.get("ignore") in _YES
     kind = CROWD if is_crowd else DIFFICULT if is_ignored else NORMAL
     return Box(names[category], x, y, x + width, y + height, kind, place)
+
+
+def _rotation(annotation: dict[str, Any]) -> float | None:
+    """CVAT writes a rotated box as it was before rotating, with its degrees as an attribute."""
+    attributes = annotation.get("attributes")
+    return finite_number(attributes.get("rotation")) if isinstance(attributes, dict) else None
 
 
 def _id(value: object) -> object:

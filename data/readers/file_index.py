@@ -7,11 +7,16 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from urllib.parse import unquote
 
-from halfstep.data.image_files import IMAGE_SUFFIXES
+from halfstep.class_names import shared_length
+from halfstep.data.image_files import USUAL_SUFFIXES, is_image
 from halfstep.errors import InputError, first_line
 
-_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "__pycache__")
+# Whenever a rule changes what an existing dataset reads as, the older rule is kept behind a test of
+# the version, so that a saved run resumes on the same images, labels and split.
+READER_VERSION = 2
+_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "__pycache__", "lost+found", "System Volume Information")
 _RUN_FOLDER = {"train.log", "summary.json"}
 
 
@@ -32,39 +37,40 @@ def written_parts(text: str) -> list[str]:
     return [part for part in re.split(r"[\\/]", text) if part not in ("", ".", "..")]
 
 
-def shared_length(first: Sequence[str], second: Sequence[str]) -> int:
-    differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
-
-
 def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
 
 
-def walk(root: str) -> Iterator[os.DirEntry[str]]:
-    """Yield every file below `root` in a fixed order, following links. Hidden ones are skipped."""
+def walk(root: str, litter: list[str] | None = None) -> Iterator[os.DirEntry[str]]:
+    """Yield every file below `root` in a fixed order, following links.
+
+    What is passed over goes into `litter`: hidden files, system and run folders, pipes and loops.
+    """
+    litter = [] if litter is None else litter
     pending = [(root, frozenset[str]())]
     while pending:
         folder, above = pending.pop()
-        if (real := os.path.realpath(folder)) in above:
-            continue
         try:
             with os.scandir(folder) as listing:
-                entries = sorted((e for e in listing if e.name[0] != "."), key=lambda e: e.name)
+                entries = sorted(listing, key=lambda entry: entry.name)
         except OSError as error:
             raise InputError(f"{folder}: cannot be listed ({first_line(error)}).") from None
-        if above and {entry.name for entry in entries} >= _RUN_FOLDER:
+        real = os.path.realpath(folder)
+        if real in above or (above and {entry.name for entry in entries} >= _RUN_FOLDER):
+            litter.append(folder)
             continue
-        folders = [
-            entry for entry in entries if entry.is_dir() and entry.name not in _SYSTEM_FOLDERS
-        ]
-        pending += [(entry.path, above | {real}) for entry in reversed(folders)]
-        # A dangling link is kept, so that its reader can name it; a pipe would hang the reader.
-        yield from (e for e in entries if e.is_file() or (e.is_symlink() and not e.is_dir()))
-
-
-def image_files(root: str) -> list[str]:
-    return [entry.path for entry in walk(root) if split_path(entry.name)[2] in IMAGE_SUFFIXES]
+        folders = []
+        for entry in entries:
+            if entry.name[0] == "." or entry.name in _SYSTEM_FOLDERS:
+                litter.append(entry.path)
+            elif os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+                folders.append(entry.path)
+            # A dangling link is kept, so that its reader can name it; a pipe would hang the reader.
+            elif entry.is_symlink() or entry.is_file():
+                yield entry
+            else:
+                litter.append(entry.path)
+        pending += [(each, above | {real}) for each in reversed(folders)]
 
 
 def stamp(source: str) -> str:
@@ -82,9 +88,12 @@ def stamp(source: str) -> str:
 
 
 class FileIndex:
-    def __init__(self) -> None:
+    def __init__(self, version: int = READER_VERSION) -> None:
+        self.version = version
         self.stamps: dict[str, str] = {}  # taken before reading, so that a later edit shows
         self.images: list[str] = []
+        self.to_account_for: dict[str, None] = {}  # every file that was seen, in order
+        self.litter: list[str] = []
         self._others: dict[str, list[str]] = defaultdict(list)
         self._images_by_name: dict[str, list[str]] = defaultdict(list)
         self._seen: set[str] = set()
@@ -94,30 +103,43 @@ class FileIndex:
         if not any(is_within(source, known) for known in self.stamps):
             self.stamps[source] = stamp(source)
 
-    def add(self, folder: str, *, images: bool = True, others: bool = True) -> None:
+    def add(
+        self, folder: str, *, images: bool = True, others: bool = True, is_named: bool = True
+    ) -> None:
+        """Index a folder. Unless the user named it, only its images have to be accounted for."""
         self.watch(folder)
-        for entry in walk(folder):
-            _, stem, suffix = split_path(entry.name)
-            is_image = suffix in IMAGE_SUFFIXES
-            if entry.path in self._seen or not (images if is_image else others):
+        litter: list[str] = []
+        for entry in walk(folder, litter):
+            path, (_, stem, suffix) = entry.path, split_path(entry.name)
+            is_picture = is_image(path, suffix) if self.version > 1 else suffix in USUAL_SUFFIXES
+            if is_named or (is_picture and images):
+                self.to_account_for[path] = None
+            if path in self._seen or not (images if is_picture else others):
                 continue
-            self._seen.add(entry.path)
-            if is_image:
-                self.images.append(entry.path)
-                self._images_by_name[name_key(stem)].append(entry.path)
+            self._seen.add(path)
+            if is_picture:
+                self.images.append(path)
+                self._images_by_name[self._key(stem)].append(path)
             else:
-                self._others[suffix].append(entry.path)
+                self._others[suffix].append(path)
+        if is_named:
+            self.litter = list(dict.fromkeys([*self.litter, *litter]))
 
     def files(self, *suffixes: str) -> list[str]:
         return [file for suffix in suffixes for file in self._others.get(suffix, [])]
 
     def images_named(self, name: str) -> list[str]:
         """Find images by stem. If `name` has an image suffix, that suffix is preferred."""
-        if exact := self._images_by_name.get(name_key(name)):
+        if exact := self._images_by_name.get(self._key(name)):
             return exact
         _, stem, suffix = split_path(name)
-        found = self._images_by_name.get(name_key(stem), []) if suffix in IMAGE_SUFFIXES else []
-        return [file for file in found if file.lower().endswith(suffix)] or found
+        found = self._images_by_name.get(self._key(stem), [])
+        same = [file for file in found if suffix and file.lower().endswith(suffix)]
+        return same or (found if suffix in USUAL_SUFFIXES else [])
+
+    def _key(self, name: str) -> str:
+        """Labelling tools that run in a browser percent-encode names."""
+        return name_key(unquote(name) if "%" in name and self.version > 1 else name)
 
 
 def nearest(candidates: Sequence[str], source: str, written: str = "") -> str:
@@ -129,7 +151,10 @@ def nearest(candidates: Sequence[str], source: str, written: str = "") -> str:
     def likeness(candidate: str) -> tuple[int, ...]:
         shared_end = shared_length(name_key(candidate).split(os.sep)[-2::-1], wanted[-2::-1])
         name = name_key(os.path.basename(candidate))
-        return shared_end, *proximity(candidate, source), wanted[-1:] == (name,)
+        _, stem, suffix = split_path(name)
+        is_namesake = stem == name_key(split_path(source)[1])
+        tie_breaks = wanted[-1:] == (name,), suffix in USUAL_SUFFIXES, is_namesake
+        return shared_end, *proximity(candidate, source), *tie_breaks
 
     best, second, *_ = sorted(candidates, key=likeness, reverse=True)
     if likeness(best) == likeness(second):

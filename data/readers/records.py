@@ -1,13 +1,14 @@
 """The output of the format readers: each image's objects, as its label file states them."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from halfstep.data.readers.file_index import proximity
-from halfstep.errors import InputError, bulleted
+from halfstep.data.readers.file_index import FileIndex, nearest, split_path, written_parts
+from halfstep.data.readers.ledger import Ledger
+
+ROTATED = "Rotated boxes, each replaced by the upright box that encloses it"
+Corners = tuple[float, float, float, float]
 
 
 class Box(NamedTuple):
@@ -27,56 +28,51 @@ class Record(NamedTuple):
     stated_size: tuple[float, float] | None = None
 
 
-@dataclass
-class ParsedLabels:
+@dataclass(kw_only=True)
+class ParsedLabels(Ledger):
     title: str
     place_word: str  # what a box's `place` is
     in_fractions: bool = False  # of the image's size, rather than in pixels
     records: list[Record] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)  # those that the files declare, in order
     roles: dict[str, str] = field(default_factory=dict)  # label file → split, where its name tells
-    problems: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    orphans: list[tuple[str, str]] = field(default_factory=list)  # label file, and what it lacks
+    spoiled: set[str] = field(default_factory=set)  # images whose labels are broken
 
-    @contextmanager
-    def collecting_problems(self) -> Iterator[None]:
-        """Collect an InputError instead of raising it, so that one pass finds every problem."""
-        try:
-            yield
-        except InputError as problem:
-            self.problems.append(str(problem))
-
-    def drop_conflicts(self) -> None:
-        """Keep the nearer of two label files that claim one image, and report the other."""
-        owners: dict[str, Record] = {}
-        for record in self.records:
-            owner = owners.setdefault(record.image, record)
-            if owner is record:
-                continue
-            pair = (owner, record)
-            owners[record.image], rival = sorted(
-                pair, key=lambda each: proximity(each.image, each.source), reverse=True
+    def add_beside_image(
+        self,
+        index: FileIndex,
+        file: str,
+        written: str,
+        boxes: list[Box],
+        size: tuple[object, object],
+    ) -> None:
+        """Add the record of a file that labels one image, whose name is `written` in it."""
+        name = next(reversed(written_parts(written.strip())), "")
+        # The written name is often stale, so the file's own name comes first.
+        if candidates := index.images_named(split_path(file)[1]) or index.images_named(name):
+            self.records.append(
+                Record(nearest(candidates, file, name), file, boxes, as_size(*size))
             )
-            self.problems.append(
-                f"{rival.source}: its image is missing, or it describes {rival.image} as "
-                f"{owners[record.image].source} does. Add the image, or remove one of the two."
-            )
-        self.records = list(owners.values())
+        else:
+            self.add_orphan(file)
 
-    def raise_or_skip(self, root: str, skip_bad: bool) -> None:
-        if not self.problems:
-            return
-        count, listing = len(self.problems), bulleted(self.problems)
-        if not skip_bad:
-            raise InputError(
-                f"{root}: {count:,} {'problems' if count > 1 else 'problem'} to fix, or to leave "
-                f"out with data.skip_bad=true:\n{listing}"
-            )
-        self.notes.append(f"Skipped as bad (data.skip_bad): {count:,}.\n{listing}")
+    def add_orphan(self, file: str) -> None:
+        self.orphans.append((file, "no image has its name. Add the image, or remove this file."))
 
-    def count(self, message: str, files: list[str]) -> None:
-        if files:
-            self.notes.append(f"{message}: {len(files):,} (first: {files[0]}).")
+
+def as_size(width: object, height: object) -> tuple[float, float] | None:
+    across, down = finite_number(width), finite_number(height)
+    return (across, down) if across and down else None
+
+
+def enclosing(corners: Corners, radians: float) -> Corners:
+    """Return the upright box around a box that is rotated about its centre."""
+    x0, y0, x1, y1 = corners
+    cos, sin = abs(math.cos(radians)), abs(math.sin(radians))
+    across, down = (x1 - x0) * cos + (y1 - y0) * sin, (x1 - x0) * sin + (y1 - y0) * cos
+    x, y = (x0 + x1) / 2, (y0 + y1) / 2
+    return x - across / 2, y - down / 2, x + across / 2, y + down / 2
 
 
 def finite_number(value: object) -> float | None:

@@ -1,10 +1,11 @@
-"""Deciding which images train, which validate and which test."""
+"""Deciding which labelled images train, which validate and which test."""
 
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
+from itertools import islice
 from typing import TypeVar
 
 import numpy as np
@@ -17,28 +18,15 @@ from halfstep.data.readers.file_index import (
     split_path,
     written_parts,
 )
-from halfstep.data.readers.records import ParsedLabels
-from halfstep.text_files import read_text
+from halfstep.data.readers.records import ParsedLabels, Record
+from halfstep.data.readers.split_lists import find_lists, is_plain_list, list_entries, readings
+from halfstep.data.readers.split_names import role_in_name
+
+NO_TRAINING_SPLIT = "The dataset has no training split, so its validation split is taken as one."
 
 T = TypeVar("T")
-
-_ROLES = {"trainval": "trainval", "trainvalno": "train", "minival": "val"}
-_ROLES |= dict.fromkeys(("train", "training"), "train")
-_ROLES |= dict.fromkeys(("val", "valid", "validation", "validate"), "val")
-_ROLES |= dict.fromkeys(("test", "testing"), "test")
-
 Groups = dict[str, set[int]]  # split → indices of its records
-
-
-def role_of(name: str) -> str | None:
-    return _ROLES.get(name.lower().rstrip("0123456789_- "))  # train2017 is train
-
-
-def role_in_name(path: str) -> str | None:
-    """Find the split in the words of a name such as instances_val2017.json or obj_train_data."""
-    stem = split_path(path)[1] if "." in os.path.basename(path) else os.path.basename(path)
-    roles = {role for word in re.findall("[a-z]+", stem.lower()) if (role := role_of(word))}
-    return "trainval" if roles == {"train", "val"} else roles.pop() if len(roles) == 1 else None
+Sources = Mapping[str, list[str]]  # split → the folders and lists that hold it
 
 
 def hold_out(items: Sequence[T], fraction: float) -> set[T]:
@@ -47,46 +35,47 @@ def hold_out(items: Sequence[T], fraction: float) -> set[T]:
     return {items[index] for index in np.random.default_rng(0).permutation(len(items))[:count]}
 
 
-def list_entries(file: str) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(read_text(file).splitlines(), start=1):
-        if (entry := line.strip().strip("\"'")) and not entry.startswith("#"):
-            yield number, entry
-
-
 def assign_splits(
-    parsed: ParsedLabels, index: FileIndex, tops: Sequence[str], named: Mapping[str, list[str]]
+    parsed: ParsedLabels, index: FileIndex, tops: Sequence[str], named: Sources
 ) -> dict[str, list[int]]:
     """Split by the folders and lists that a descriptor `named`, or else by the names of files.
 
     A dataset with one split, whatever its name, has only `train`.
     """
-    groups = _from_sources(parsed, index, named or _find_lists(index, parsed))
-    if not groups.keys() & {"train", "trainval"} or (not named and not groups):
-        groups = {**_from_names(parsed, tops), **groups}
+    labels = {record.source for record in parsed.records}
+    lists = {} if named or parsed.roles else find_lists(index, labels, parsed)
+    groups = _from_sources(parsed, index, named or lists, is_named=bool(named))
+    by_name = _from_names(parsed, tops, index.version)
+    if not groups.keys() & {"train", "trainval"}:
+        listed = set().union(*groups.values()) if index.version > 1 else set()
+        groups = {role: places - listed for role, places in by_name.items()} | groups
     elsewhere = set(range(len(parsed.records))).difference(*groups.values())
-    if (
-        named
-        and "val" not in groups
-        and (by_folder := _from_names(parsed, tops).get("val", set()) & elsewhere)
-    ):
-        groups["val"], elsewhere = by_folder, elsewhere - by_folder
-    val = groups.get("val", set())
+    if (named or index.version > 1) and "val" not in groups:
+        groups["val"] = by_name.get("val", set()) & elsewhere
+    val, test = groups.get("val", set()), groups.get("test", set())
+    elsewhere -= val
     if train := groups.get("train") or groups.get("trainval", set()) - val:
-        files = [parsed.records[place].image for place in sorted(elsewhere)]
-        parsed.count("Labelled images left out for belonging to no split", files)
+        outside = [parsed.records[place] for place in elsewhere]
+        parsed.leave_out(
+            "Labelled images left out for belonging to no split", [each.image for each in outside]
+        )
+        parsed.used.update(each.source for each in outside if each.source != each.image)
     else:
         train = elsewhere
-    splits = {"train": train, "val": val, "test": groups.get("test", set())}
+    splits = {"train": train, "val": val, "test": test}
     splits = {role: places for role, places in splits.items() if places}
     if "train" not in splits and splits:
+        if len(splits) > 1:
+            parsed.notes.append(NO_TRAINING_SPLIT)
         first = splits.pop(next(iter(splits)))
         splits = {"train": first, **splits}
     if splits.get("val") == train:  # Darknet's examples name one list twice.
         del splits["val"]
-    elif shared := len(train & val):
-        parsed.notes.append(
-            f"{shared:,} validation images are also trained on, which inflates scores."
-        )
+    for role, word in (("val", "validation"), ("test", "test")):
+        if shared := len(train & splits.get(role, set())):
+            parsed.notes.append(
+                f"{shared:,} {word} images are also trained on, which inflates scores."
+            )
     return {
         role: sorted(
             places, key=lambda at: (name_key(parsed.records[at].image), parsed.records[at].image)
@@ -95,77 +84,116 @@ def assign_splits(
     }
 
 
-def _find_lists(index: FileIndex, parsed: ParsedLabels) -> dict[str, list[str]]:
-    labels = {record.source for record in parsed.records}
-    lists = [
-        file
-        for file in index.files(".txt", ".list")
-        if file not in labels and role_of(re.sub(r"^(\d+|autosplit)_", "", split_path(file)[1]))
-    ]
-    # VOC also lists its segmentation and layout tasks under the same names.
-    lists = [
-        file for file in lists if os.path.basename(os.path.dirname(file)).lower() == "main"
-    ] or lists
-    by_role = defaultdict(list)
-    for file in [] if parsed.roles else lists:
-        by_role[role_in_name(file) or ""].append(file)
-    return by_role
-
-
 def _from_sources(
-    parsed: ParsedLabels, index: FileIndex, sources: Mapping[str, list[str]]
+    parsed: ParsedLabels, index: FileIndex, sources: Sources, *, is_named: bool
 ) -> Groups:
-    places = defaultdict(list)
+    places = {record.image: place for place, record in enumerate(parsed.records) if sources}
     by_label_stem = defaultdict(list)
-    for place, record in enumerate(parsed.records if sources else ()):
-        places[record.image].append(place)
+    for record in parsed.records if sources else ():
         by_label_stem[name_key(split_path(record.source)[1])].append(record.image)
-    groups: Groups = defaultdict(set)
-    unlabelled = []
-    for role, source in [(name, each) for name, named in sources.items() for each in named]:
-        if os.path.isdir(source):
-            groups[role] |= {
-                place
-                for place, record in enumerate(parsed.records)
-                if is_within(record.image, source) or is_within(record.source, source)
-            }
-            continue
-        for number, entry in list_entries(source):
-            # A line is a bare name or a path, perhaps followed by more columns.
-            for written in (entry, re.split(r"[\s,;]", entry)[0]):
-                name = next(reversed(written_parts(written)), "")
-                stem = name_key(re.sub(r"\.(xml|txt)$", "", name))
-                if images := by_label_stem.get(stem) or index.images_named(name):
-                    with parsed.collecting_problems():
-                        image = nearest(
-                            [each for each in images if each in places] or images, source, written
-                        )
-                        groups[role].update(places.get(image, ()))
-                        if image not in places and role != "test":
-                            unlabelled.append(image)
-                    break
+    folders = [each for named in sources.values() for each in named if os.path.isdir(each)]
+    groups: Groups = {}
+    for role, named in sources.items():
+        images: list[str] = []
+        for source in named:
+            if source in folders:
+                # Another split's folder may lie inside this one.
+                inner = [each for each in folders if each not in named and is_within(each, source)]
+                inner = [each for each in inner if each != source and index.version > 1]
+                images += _in_folder(source, inner, parsed, index)
             else:
-                if role != "test":  # Test images are often withheld, and training reads none.
-                    parsed.problems.append(
-                        f"{source}, line {number}: no image is named '{entry[:200]}'. Add it, or "
-                        "remove the line."
-                    )
-    parsed.count("Listed images left out for having no usable labels", [*dict.fromkeys(unlabelled)])
-    return {role: members for role, members in groups.items() if members}
+                is_strict = is_named or is_plain_list(source)
+                images += _in_list(source, role, is_strict, by_label_stem, places, parsed, index)
+        unlabelled = [image for image in dict.fromkeys(images) if image not in places]
+        if members := {places[image] for image in images if image in places}:
+            groups[role] = members
+        # A test split's labels are often withheld, and so may be all of a validation split's.
+        if members and role != "test" and parsed.in_fractions and index.version > 1:
+            for image in backgrounds_among(unlabelled, parsed):
+                places[image] = len(parsed.records)
+                members.add(len(parsed.records))
+                parsed.records.append(Record(image, image, []))
+    return groups
 
 
-def _from_names(parsed: ParsedLabels, tops: Sequence[str]) -> Groups:
+def backgrounds_among(unlabelled: Sequence[str], parsed: ParsedLabels) -> list[str]:
+    """Leave out images whose labels are broken, and the masks and copies of labelled images."""
+    if not unlabelled:
+        return []
+    labelled = defaultdict(list)
+    for record in parsed.records:
+        folder, stem, _ = split_path(record.image)
+        labelled[stem].append(folder)
+
+    def is_derived(image: str) -> bool:
+        folder, stem, _ = split_path(image)
+        is_for_masks = re.search("mask|seg|depth|label|annot", os.path.basename(folder).lower())
+        return folder in labelled.get(stem, ()) or bool(is_for_masks and stem in labelled)
+
+    return [image for image in unlabelled if image not in parsed.spoiled and not is_derived(image)]
+
+
+def _in_folder(folder: str, inner: list[str], parsed: ParsedLabels, index: FileIndex) -> list[str]:
+    """Return the images that lie in a folder, or whose labels do, but not in its `inner` ones."""
+
+    @cache
+    def is_inside(parent: str) -> bool:
+        return is_within(parent, folder) and not any(is_within(parent, each) for each in inner)
+
+    by_label = [
+        record.image
+        for record in parsed.records
+        if is_inside(split_path(record.source)[0])
+        and not any(is_within(record.image, each) for each in inner)
+    ]
+    return [*(image for image in index.images if is_inside(split_path(image)[0])), *by_label]
+
+
+def _in_list(
+    file: str,
+    role: str,
+    is_strict: bool,
+    by_label_stem: Mapping[str, list[str]],
+    labelled: Mapping[str, int],
+    parsed: ParsedLabels,
+    index: FileIndex,
+) -> list[str]:
+    """Return the images that a list names. With `is_strict`, a missing one is a problem."""
+    found, stale = [], []
+    for number, entry in list_entries(file, parsed):
+        for written, name in islice(readings(entry), 2 if index.version == 1 else None):
+            stem = name_key(re.sub(r"\.(xml|txt|json)$", "", name))
+            if images := by_label_stem.get(stem) or index.images_named(name):
+                images = [each for each in images if each in labelled] or images
+                if index.version > 1 and len(namesakes := index.images_named(name)) > 1:
+                    ending = os.sep.join(["", *written_parts(written)[-2:]])
+                    exact = [each for each in namesakes if each.endswith(ending)]
+                    images = exact if len(exact) == 1 else images
+                with parsed.collecting_problems():
+                    found.append(nearest(images, file, written))
+                break
+        else:
+            if number > 1 or split_path(file)[2] != ".csv":  # A table has a heading.
+                stale.append(f"{file}, line {number}: no image is named '{entry[:200]}'")
+    parsed.used.add(file)
+    if is_strict and role != "test":
+        parsed.problems += [f"{line}. Add it, or remove the line." for line in stale]
+    elif role != "test":  # Test images are often withheld, and training reads none.
+        parsed.count("Listed images that are missing", stale)
+    return found
+
+
+def _from_names(parsed: ParsedLabels, tops: Sequence[str], version: int) -> Groups:
     @cache
     def folder_role(folder: str) -> str | None:
         top = next((top for top in tops if is_within(folder, top)), os.path.dirname(folder))
-        roles = [role for part in folder[len(top) :].split(os.sep) if (role := role_in_name(part))]
+        parts = folder[len(top) :].split(os.sep)
+        roles = [role for part in parts if (role := role_in_name(part, version))]
         return roles[-1] if roles else None
 
     groups: Groups = defaultdict(set)
     for place, record in enumerate(parsed.records):
-        folders = map(os.path.dirname, (record.source, record.image))
-        if role := parsed.roles.get(record.source) or next(
-            filter(None, map(folder_role, folders)), None
-        ):
+        role = parsed.roles.get(record.source) or folder_role(split_path(record.source)[0])
+        if role := role or folder_role(split_path(record.image)[0]):
             groups[role].add(place)
     return dict(groups)

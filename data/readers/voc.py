@@ -1,5 +1,6 @@
 """Pascal VOC: one XML file per image."""
 
+import math
 import re
 from xml.etree.ElementTree import Element, ParseError
 
@@ -9,33 +10,58 @@ from defusedxml.ElementTree import fromstring
 
 from halfstep.class_names import clean_name
 from halfstep.data.dataset import DIFFICULT, NORMAL
-from halfstep.data.readers.file_index import FileIndex, nearest, split_path, written_parts
-from halfstep.data.readers.records import Box, ParsedLabels, Record, finite_number
+from halfstep.data.readers.file_index import FileIndex, split_path
+from halfstep.data.readers.records import ROTATED, Box, ParsedLabels, enclosing, finite_number
 from halfstep.errors import InputError
-from halfstep.text_files import decode, read_bytes
+from halfstep.text_files import read_bytes
 
 _MAX_BYTES = 2**24
 _MAX_DEPTH = 100
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_ROTATED_BOX = ("cx", "cy", "w", "h", "angle")  # as roLabelImg writes it, in radians
 _KINDS = dict.fromkeys(("1", "1.0", "true", "yes"), DIFFICULT)
 _KINDS |= dict.fromkeys(("0", "0.0", "false", "no", "", "unspecified"), NORMAL)
 _UNUSUAL_TAGS = re.compile(r"xmlns|<[a-z]*[A-Z]")
 
 
-def read_voc(index: FileIndex) -> ParsedLabels:
-    parsed = ParsedLabels("Pascal VOC", "object")
+def read_voc(index: FileIndex, encoding: str | None) -> ParsedLabels:
+    parsed = ParsedLabels(encoding, title="Pascal VOC", place_word="object")
+    rotated = []
     for file in index.files(".xml"):
         with parsed.collecting_problems():
-            root = _parse(file)
-            if root.tag == "annotation":
-                parsed.records.append(_to_record(root, file, index))
+            if (root := _parse_if_voc(file, index, parsed)) is None:
+                continue
+            boxes = []
+            # Direct children only: a person's <part> boxes are not objects.
+            for number, element in enumerate(root.findall("object"), start=1):
+                box, radians = _to_box(element, file, number, index.version)
+                if radians:
+                    box = Box(box.name, *enclosing(box[1:5], radians), box.kind, number)
+                    rotated.append(f"{file}, object {number}")
+                boxes.append(box)
+            size = root.findtext("size/width"), root.findtext("size/height")
+            parsed.add_beside_image(index, file, root.findtext("filename", ""), boxes, size)
+    parsed.count(ROTATED, rotated)
     return parsed
 
 
-def _parse(file: str) -> Element:
-    raw = read_bytes(file, _MAX_BYTES)
+def _parse_if_voc(file: str, index: FileIndex, parsed: ParsedLabels) -> Element | None:
+    """Return None for XML of another kind, which need not even be readable."""
+    raw = b""
+    try:
+        raw = read_bytes(file, _MAX_BYTES)
+        root = _parse(raw, file, parsed)
+    except InputError:
+        if index.images_named(split_path(file)[1]) or b"<bndbox" in raw:
+            raise
+        return None
+    return root if root.tag == "annotation" else None
+
+
+def _parse(raw: bytes, file: str, parsed: ParsedLabels) -> Element:
     # Editors change the encoding without changing the declaration, so UTF-8 is still tried first.
-    text = decode(raw, EncodingDetector.find_declared_encoding(raw))
+    declared = None if raw.isascii() else EncodingDetector.find_declared_encoding(raw)
+    text = parsed.decode(raw, file, declared)
     try:
         root: Element = fromstring(text.lstrip())
     except DefusedXmlException:
@@ -54,38 +80,38 @@ def _parse(file: str) -> Element:
     return root
 
 
-def _to_record(root: Element, file: str, index: FileIndex) -> Record:
-    # Direct children only: a person's <part> boxes are not objects.
-    boxes = [_to_box(each, file, number) for number, each in enumerate(root.findall("object"), 1)]
-    stated_name = next(reversed(written_parts(root.findtext("filename", "").strip())), "")
-    # <filename> is often stale, so the file's own name comes first.
-    candidates = index.images_named(split_path(file)[1]) or index.images_named(stated_name)
-    if not candidates:
-        raise InputError(f"{file}: no image has its name. Add the image, or remove this file.")
-    width, height = (finite_number(root.findtext(f"size/{side}")) for side in ("width", "height"))
-    size = (width, height) if width and height else None
-    return Record(nearest(candidates, file, stated_name), file, boxes, size)
+def _to_box(element: Element, file: str, number: int, version: int) -> tuple[Box, float]:
+    """Return an object's box, and the radians by which it is rotated about its centre."""
 
-
-def _to_box(element: Element, file: str, number: int) -> Box:
     def problem(cause: str) -> InputError:
         return InputError(f"{file}, object {number}: {cause}")
 
-    name, bounds = clean_name(element.findtext("name", "")), element.find("bndbox")
-    if not name:
-        raise problem("has no <name>. Give it its class.")
-    if bounds is None:
-        raise problem("has no <bndbox>. Give it one.")
-    corners = []
-    for corner in _CORNERS:
-        text = bounds.findtext(corner)
+    def number_in(bounds: Element, tag: str) -> float:
+        text = bounds.findtext(tag)
         if (value := finite_number(text)) is None:
             found = f"is '{text.strip()}'" if text else "is missing"
-            raise problem(f"<{corner}> {found}. It must be a number of pixels.")
-        corners.append(value)
+            raise problem(f"<{tag}> {found}. It must be a number of pixels.")
+        return value
+
+    if not (name := clean_name(element.findtext("name", ""))):
+        raise problem("has no <name>. Give it its class.")
+    if (bounds := element.find("bndbox")) is not None:
+        x0, y0, x1, y1 = (number_in(bounds, corner) for corner in _CORNERS)
+        radians = math.radians(_cvat_rotation(element)) if version > 1 else 0
+    elif version > 1 and (bounds := element.find("robndbox")) is not None:
+        x, y, width, height, radians = (number_in(bounds, tag) for tag in _ROTATED_BOX)
+        x0, y0, x1, y1 = x - width / 2, y - height / 2, x + width / 2, y + height / 2
+    else:
+        raise problem("has no <bndbox>. Give it one.")
     flag = element.findtext("difficult", "").strip()
     if (kind := _KINDS.get(flag.lower())) is None:
         raise problem(f"<difficult> is '{flag}'. It must be 0 or 1.")
-    x0, y0, x1, y1 = corners
     # Some tools keep the corners in the order in which the box was dragged.
-    return Box(name, min(x0, x1), min(y0, y1), max(x0, x1), max(y0, y1), kind, number)
+    return Box(name, min(x0, x1), min(y0, y1), max(x0, x1), max(y0, y1), kind, number), radians
+
+
+def _cvat_rotation(element: Element) -> float:
+    for attribute in element.iter("attribute"):
+        if attribute.findtext("name", "").strip() == "rotation":
+            return finite_number(attribute.findtext("value")) or 0
+    return 0

@@ -2,148 +2,181 @@
 
 import os
 import re
-from functools import cache
+from collections import defaultdict
+from contextlib import suppress
 
-from halfstep.class_names import read_names
+from halfstep.class_names import name_lines
 from halfstep.data.dataset import NORMAL
+from halfstep.data.readers import yolo_names
 from halfstep.data.readers.descriptors import Descriptor
-from halfstep.data.readers.file_index import FileIndex, nearest, shared_length, split_path
-from halfstep.data.readers.records import Box, ParsedLabels, Record, finite_number
+from halfstep.data.readers.file_index import FileIndex, nearest, proximity, split_path
+from halfstep.data.readers.pairing import SECOND_LABELS
+from halfstep.data.readers.records import Box, ParsedLabels, Record
+from halfstep.data.readers.split_names import role_in_name
+from halfstep.data.readers.yolo_names import NAMES_STEMS, Names
+from halfstep.data.readers.yolo_rows import (
+    MAX_BYTES,
+    Row,
+    count_sixth_columns,
+    has_landmarks,
+    read_rows,
+    to_corners,
+)
 from halfstep.errors import InputError
 from halfstep.text_files import read_text
 
-_MAX_BYTES = 2**24
-_MAX_CLASSES = 100_000
-_NAMES_STEMS = ("classes", "labels", "names", "class_names", "classnames", "predefined_classes")
-_SLACK = 0.5  # A box may hang over the edge; one this far out is not in fractions.
 _LOOKS_LIKE_A_ROW = re.compile(r"\s*\d+(\.0*)?([\s,;]+[-+\d.e]+){4}")
+_HAS_NUMBERS = re.compile(r"\d[\"\s,;]+[-+.\"]*\d[\d.]*[\"\s,;]+[-+.\"]*\d")  # three in a row
+_FILES_SAMPLED = 20
+
+Rows = dict[str, list[Row]]  # by label file
 
 
 def label_files(index: FileIndex) -> list[str]:
-    return [file for file in index.files(".txt") if index.images_named(split_path(file)[1])]
+    """Find the text files that have an image's name, except captions, lists and names files."""
+    by_folder = defaultdict(list)
+    for file in index.files(".txt"):
+        if index.images_named(split_path(file)[1]):
+            by_folder[os.path.dirname(file)].append(file)
+    if index.version == 1:
+        return [file for files in by_folder.values() for file in files]
+    return [
+        file
+        for files in by_folder.values()
+        if not _are_prose(files[:: max(1, len(files) // _FILES_SAMPLED)])
+        for file in files
+        if not (_has_special_name(file) and _are_prose([file]))
+    ]
 
 
 def read_yolo(
-    index: FileIndex, descriptor: Descriptor | None, names_file: str | None
+    index: FileIndex,
+    files: list[str],
+    descriptor: Descriptor | None,
+    names_file: str | None,
+    encoding: str | None,
 ) -> ParsedLabels:
-    parsed = ParsedLabels("YOLO text", "line", in_fractions=True)
-    names_files = [names_file] if names_file else _names_files(index)
-    chosen_names = descriptor.names if descriptor and not names_file else []
-    names_in = cache(read_names)
-
-    @cache
-    def names_near(folder: str) -> list[str]:
-        """Find the class names for a folder, since each may number its classes differently."""
-        if chosen_names or not names_files:
-            return chosen_names
-        closest = max(names_files, key=lambda file: _closeness(file, folder))
-        for rival in names_files:
-            if _closeness(rival, folder) == _closeness(closest, folder) and names_in(
-                rival
-            ) != names_in(closest):
-                raise InputError(
-                    f"{closest} and {rival} name different classes. Choose with data.names=FILE."
-                )
-        return names_in(closest)
-
-    files, labelled = label_files(index), set()
-    for names in (names_near(folder) for folder in dict.fromkeys(map(os.path.dirname, files))):
-        parsed.classes = list(dict.fromkeys([*parsed.classes, *names]))
-    for file in files:
-        folder, stem, _ = split_path(file)
-        with parsed.collecting_problems():
-            image = nearest(index.images_named(stem), file)
-            labelled.add(image)
-            boxes = _read_rows(file, names_near(folder), descriptor)
+    parsed = ParsedLabels(encoding, title="YOLO text", place_word="line", in_fractions=True)
+    images, rows = _read_files(index, files, parsed)
+    names = _names_by_folder(index, files, rows, descriptor, names_file, parsed)
+    parsed.classes = list(dict.fromkeys(name for each in names.values() for name in each.values()))
+    with_landmarks = bool(descriptor and descriptor.has_keypoints)
+    with_landmarks = with_landmarks or has_landmarks(rows, parsed, index.version)
+    count_sixth_columns(rows, parsed)
+    for file, image in images.items():
+        try:
+            boxes = _to_boxes(rows.pop(file), file, names[os.path.dirname(file)], with_landmarks)
             parsed.records.append(Record(image, file, boxes))
-    parsed.problems += _orphans(index, files)
+        except InputError as problem:
+            parsed.problems.append(str(problem))
+            parsed.spoiled.add(image)
 
-    if not parsed.classes:
-        used = max((int(box.name) + 1 for each in parsed.records for box in each.boxes), default=0)
-        count = max(used, (descriptor and descriptor.class_count) or 0)
-        parsed.classes = [str(number) for number in range(min(count, _MAX_CLASSES))]
-        parsed.notes.append(
-            "No class names were found, so classes are numbered. data.names=FILE names them."
-        )
-    # In this format an image without a label file is background, if it lies among labelled ones.
-    folders = set(map(os.path.dirname, labelled))
-    background = [
-        at for at in index.images if at not in labelled and os.path.dirname(at) in folders
-    ]
-    parsed.records += [Record(image, image, []) for image in background]
-    parsed.count("Images taken as background for having no label file", background)
+    # A label file whose image is missing is told from a README by its content.
+    paired, folders = set(files), set(map(os.path.dirname, files))
+    for file in index.files(".txt"):
+        is_among_labels = file not in paired and os.path.dirname(file) in folders
+        if is_among_labels and _LOOKS_LIKE_A_ROW.match(_text_or_empty(file)):
+            parsed.add_orphan(file)
     return parsed
 
 
-def _names_files(index: FileIndex) -> list[str]:
-    plain = [file for file in index.files(".txt") if split_path(file)[1].lower() in _NAMES_STEMS]
-    return [*index.files(".names", ".labels"), *plain]
-
-
-def _closeness(file: str, folder: str) -> tuple[int, int]:
-    parts = os.path.dirname(file).split(os.sep)
-    return shared_length(parts, folder.split(os.sep)), -len(parts)
-
-
-def _orphans(index: FileIndex, files: list[str]) -> list[str]:
-    """Report label files whose image is missing. Their content tells them from a README."""
-    paired, folders = set(files), set(map(os.path.dirname, files))
-    return [
-        f"{file}: no image has its name. Add the image, or remove this file."
-        for file in index.files(".txt")
-        if file not in paired
-        and os.path.dirname(file) in folders
-        and _LOOKS_LIKE_A_ROW.match(read_text(file))
-    ]
-
-
-def _read_rows(file: str, names: list[str], descriptor: Descriptor | None) -> list[Box]:
-    boxes, problems = [], []
-    for number, line in enumerate(read_text(file, _MAX_BYTES).splitlines(), start=1):
-        if row := line.partition("#")[0].strip():
+def _read_files(
+    index: FileIndex, files: list[str], parsed: ParsedLabels
+) -> tuple[dict[str, str], Rows]:
+    """Return the image and the rows of each label file that can be read."""
+    images, rows, broken = {}, {}, []
+    for file in files:
+        with parsed.collecting_problems():
+            image = nearest(index.images_named(split_path(file)[1]), file)
             try:
-                boxes.append(
-                    _to_box(row, number, names, bool(descriptor and descriptor.has_keypoints))
-                )
+                rows[file], images[file] = read_rows(file), image
             except InputError as problem:
-                problems.append(f"{file}, line {number}: {problem}")
-    if problems:
-        more = f" (And {len(problems) - 1} more lines.)" if len(problems) > 1 else ""
-        raise InputError(problems[0] + more)
+                broken.append((file, image, str(problem)))
+    # A converted dataset often keeps its original labels, in another format, in another folder.
+    read_from = {image: file for file, image in images.items()} if broken else {}
+    folders = set(map(os.path.dirname, read_from.values()))
+    for file, image, cause in broken:
+        other = read_from.get(image)
+        is_original = other and os.path.dirname(file) not in folders
+        if other and is_original and proximity(image, other) >= proximity(image, file):
+            parsed.leave_out(SECOND_LABELS, [file])
+        else:
+            parsed.problems.append(cause)
+            parsed.spoiled.add(image)
+    return images, rows
+
+
+def _names_by_folder(
+    index: FileIndex,
+    files: list[str],
+    rows: Rows,
+    descriptor: Descriptor | None,
+    names_file: str | None,
+    parsed: ParsedLabels,
+) -> dict[str, Names]:
+    labels = set(files)
+    plain = [file for file in index.files(".txt") if split_path(file)[1].lower() in NAMES_STEMS]
+    found = [*index.files(".names", ".labels"), *(file for file in plain if file not in labels)]
+    is_described = not names_file and descriptor and (descriptor.names or descriptor.names_file)
+    candidates = [names_file] if names_file else [] if is_described else found
+    sources = {
+        folder: tuple(yolo_names.closest_files(candidates, folder))
+        for folder in dict.fromkeys(map(os.path.dirname, files))
+    }
+    used: dict[tuple[str, ...], dict[int, str]] = {source: {} for source in sources.values()}
+    for file, each in rows.items():
+        numbers = used[sources[os.path.dirname(file)]]
+        for row in each:
+            if row.label not in numbers:
+                numbers[row.label] = f"{file}, line {row.line}"
+
+    names = {}
+    for source, numbers in used.items():
+        if source:
+            names[source] = yolo_names.names_from_files(source, numbers, parsed, index.version)
+        elif descriptor and is_described:
+            names[()] = yolo_names.names_from_descriptor(descriptor, numbers, parsed, index.version)
+        else:
+            count = (descriptor and descriptor.class_count) or 0
+            names[()] = yolo_names.names_from_numbers(numbers, count, parsed, index.version)
+    # Labelling tools leave copies of the names in each folder.
+    known = [list(each.values()) for each in names.values()]
+    for file in found:
+        with suppress(InputError):
+            if file not in parsed.used and name_lines(read_text(file), file) in known:
+                parsed.used.add(file)
+    return {folder: names[source] for folder, source in sources.items()}
+
+
+def _to_boxes(rows: list[Row], file: str, names: Names, with_landmarks: bool) -> list[Box]:
+    boxes = []
+    for line, label, values in rows:
+        try:
+            if label not in names:
+                has_gaps = len(names) <= max(names)
+                known = "the named numbers" if has_gaps else f"0 to {len(names) - 1}"
+                raise InputError(f"class {label} is not one of {known}. Correct it, or name it.")
+            boxes.append(Box(names[label], *to_corners(values, with_landmarks), NORMAL, line))
+        except InputError as problem:
+            raise InputError(f"{file}, line {line}: {problem}") from None
     return boxes
 
 
-def _to_box(row: str, line: int, names: list[str], has_keypoints: bool) -> Box:
-    cells = row.split()
-    if "," in row or ";" in row or '"' in row:
-        cells = [cell.strip(',"') for cell in row.replace(";", " ").split() if cell.strip(',"')]
-        # Commas separate the columns if nothing else does; otherwise they are decimal commas.
-        cells = (
-            [cell.replace(",", ".") for cell in cells]
-            if len(cells) >= 5
-            else re.findall(r'[^\s,;"]+', row)
-        )
-    numbers = [number for number in map(finite_number, cells) if number is not None]
-    is_polygon = len(cells) >= 7 and len(cells) % 2 == 1 and not has_keypoints
-    if len(numbers) < len(cells) or not (
-        len(cells) in (5, 6) or is_polygon or (has_keypoints and len(cells) > 5)
-    ):
-        raise InputError(
-            f"'{row[:60]}' is not: class, centre x, centre y, width, height. Correct it."
-        )
-    label, *values = numbers if is_polygon else numbers[:5]  # A sixth column is a score or a track.
-    if not label.is_integer() or not 0 <= label < (len(names) or _MAX_CLASSES):
-        known = f"0 to {len(names) - 1}" if names else "whole numbers from 0"
-        raise InputError(f"class {cells[0]} is not one of {known}. Correct it, or add its name.")
-    if max(values) > 1 + _SLACK or min(values) < -_SLACK:
-        raise InputError(
-            "its numbers look like pixels. Divide them by the image's width and height."
-        )
-    name = names[int(label)] if names else str(int(label))
-    if is_polygon:
-        xs, ys = values[::2], values[1::2]
-        return Box(name, min(xs), min(ys), max(xs), max(ys), NORMAL, line)
-    x, y, width, height = values
-    if width < 0 or height < 0:
-        raise InputError("its width or height is negative. Correct it.")
-    return Box(name, x - width / 2, y - height / 2, x + width / 2, y + height / 2, NORMAL, line)
+def _has_special_name(file: str) -> bool:
+    """An image called test.jpg or labels.jpg does not make test.txt or labels.txt its labels."""
+    stem = split_path(file)[1].lower()
+    if stem in (*NAMES_STEMS, "readme"):
+        return True
+    return len(stem) < 16 and not stem[-1:].isdigit() and bool(role_in_name(file, 2))
+
+
+def _are_prose(files: list[str]) -> bool:
+    texts = [re.sub("#.*", "", _text_or_empty(file)).strip() for file in files]
+    return any(texts) and not any(map(_HAS_NUMBERS.search, texts))
+
+
+def _text_or_empty(file: str) -> str:
+    try:
+        return read_text(file, MAX_BYTES)
+    except InputError:
+        return ""

@@ -8,7 +8,7 @@ from itertools import combinations
 
 import numpy as np
 
-from halfstep.config.datasets import ImageData
+from halfstep.config.datasets import DataBase, ImageData
 from halfstep.config.tools import CheckConfig
 from halfstep.data.dataset import DetectionDataset, ImageDataset, ImageSplit, Split
 from halfstep.data.readers.class_folders import NoImagesError
@@ -65,7 +65,9 @@ def check(config: CheckConfig) -> int:
         "per_class": {
             name: dict(zip(dataset.classes, each, strict=True)) for name, each in counts.items()
         },
+        "pixel_range": dataset.pixel_range,
         "duplicates": duplicates,
+        "left_out": dataset.left_out,
         "notes": notes,
     }
     write_json(folder / "summary.json", summary)
@@ -83,13 +85,12 @@ def _read(config: CheckConfig) -> DetectionDataset | ImageDataset:
         is_folder = user_path(data.root or "").is_dir()
         if data.annotations or data.format != "auto" or not is_folder:
             raise
-        images = ImageData(
-            name="images", **data.model_dump(include={"root", "val_fraction", "skip_bad"})
-        )
+        shared_keys = data.model_dump(include=set(DataBase.model_fields))
+        images = ImageData.model_validate(shared_keys | {"name": "images"})
         try:
             dataset = read_image_dataset(images, to_train=True, decode=True)
-        except NoImagesError:
-            raise no_labels from None
+        except NoImagesError as no_images:
+            raise NoLabelsError("\n".join([str(no_labels), *no_images.notes])) from None
         if not dataset.classes:
             dataset.notes.append("No labels were found, so only model=moco can train on this.")
         return dataset

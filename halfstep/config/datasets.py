@@ -2,11 +2,14 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import Discriminator, Field, Tag, field_validator, model_validator
 
 from halfstep.config.section import Fraction, Positive, Section, Text
 
+_MIN_RANGE = 1e-30
+
 _Images = Annotated[int, Field(ge=1, le=10**6)]
+Level = Annotated[float, Field(ge=-1e38, le=1e38)]
 UpToHalf = Annotated[float, Field(ge=0, le=0.5)]
 
 _DOWNLOADED = ("cifar10", "cifar100", "fashion_mnist")
@@ -61,6 +64,16 @@ class DataBase(Section):
     """A torchvision or albumentations transform of each training sample, as a `_target_`."""
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """The fraction held out for validation from a dataset that has no validation split."""
+    pixel_range: tuple[Level, Level] | Literal["legacy"] | None = None
+    """Black and white in images of more than 8 bits, such as [0,4095]. Null: from the dataset."""
+    encoding: Text | None = None
+    """The encoding of names and labels that are not Unicode, such as gbk. Null: warn of them."""
+    rename: dict[Text, Text] | None = None
+    """New names for classes, such as '{Cat:cat,kitten:cat}'. Those that share a name are merged."""
+    classes: Annotated[list[Text], Field(min_length=1)] | None = None
+    """The classes to keep, by their new names and in this order, such as [cat,dog]. Null: all."""
+    reader_version: Annotated[int, Field(ge=1, le=2)] = 2
+    """The rules that folders are read by. A run keeps its own, to resume on the same data."""
     cache: bool | None = None
     """Keep the resized images in memory. Null: if they fit data.cache_gib."""
     cache_gib: Annotated[float, Field(ge=0)] = 4
@@ -95,13 +108,53 @@ class DataBase(Section):
             )
         return self
 
+    @field_validator("pixel_range", mode="before")
+    @classmethod
+    def _white_alone_starts_from_zero(cls, value: Any) -> Any:
+        if value in (None, "auto", "legacy"):
+            return None if value == "auto" else value
+        return value if isinstance(value, list | tuple) else [0, value]
+
+    @field_validator("pixel_range")
+    @classmethod
+    def _black_is_below_white(cls, value: Any) -> Any:
+        if isinstance(value, tuple) and not value[1] - value[0] > _MIN_RANGE:
+            raise ValueError(f"data.pixel_range={list(value)}: black must be below white")
+        return value
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_a_text_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError(
+                f"data.encoding={name}: is no encoding that Python knows. Try gbk, big5, "
+                "shift_jis, cp949, cp1251 or cp1252"
+            ) from None
+        return name
+
+    @field_validator("rename", mode="before")
+    @classmethod
+    def _colons_need_no_space(cls, value: Any) -> Any:
+        """YAML reads {a:b} as one key without a value."""
+        if not isinstance(value, dict):
+            return value
+        pairs = (str(k).rpartition(":")[::2] if v is None else (k, v) for k, v in value.items())
+        return dict(pairs) or None
+
+    @field_validator("classes", mode="before")
+    @classmethod
+    def _one_class_needs_no_brackets(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | int) else value
+
 
 class DetectionData(DataBase):
     images: Text | None = None
     """The images' folder, when it lies apart from the labels."""
     annotations: Text | None = None
     """The labels' folder or COCO file, when it lies apart from the images."""
-    format: Literal["auto", "voc", "coco", "yolo"] = "auto"
+    format: Literal["auto", "voc", "coco", "yolo", "labelme"] = "auto"
     """Which labels to read, where a folder holds several kinds."""
     names: Text | None = None
     """A file of class names, one a line, for YOLO labels. Null: found in the dataset."""

@@ -20,6 +20,7 @@ FREE = (
     *("workers", "log_every_steps", "checkpoint", "run_dir", "resume", "stop_after"),
     *("data.root", "data.images", "data.annotations", "data.cache", "data.cache_gib"),
     *("data.accept_changes", "data.format", "data.names", "data.skip_bad"),
+    *("data.encoding", "data.rename", "data.classes"),  # The classes are compared instead.
     *("devices", "plots", "profile", "max_minutes", "callbacks"),
 )
 APPLIED = (
@@ -48,6 +49,7 @@ _AUTOMATIC = (
     *("evaluate_every_epochs", "log_every_steps", "workers", "data.cache", "model"),
     *("optimizer.base", "optimizer.weight_decay", "optimizer.perturbations"),
     *("data.augment.blur", "data.centre_crop", "data.resize", "compile", "channels_last"),
+    "data.pixel_range",
 )
 _NOT_CARRIED = {"stop_after": None, "run_dir": None, "data.accept_changes": False}
 _IGNORED = ("weights", "weights_part")
@@ -81,6 +83,8 @@ def read_saved_config(saved: Tree) -> Tree:
         tree["model"][TARGET] = None
     if "tf32" not in saved["precision"]:  # Runs saved without the key used TF32 on a GPU.
         tree["precision"]["tf32"] = tree["device"] != "cpu"
+    if "reader_version" not in saved["data"]:
+        tree["data"] |= {"reader_version": 1, "pixel_range": "legacy"}
     return tree
 
 

@@ -115,7 +115,8 @@ def read_darknet_weights(
         return config, weights if ported else first_layers
 
     names_file = user_path(settings.names) if settings.names else _beside(file, ".names")
-    classes = read_names(names_file) if names_file else list(map(str, range(class_count)))
+    numbers = list(map(str, range(class_count)))
+    classes = read_names(names_file, config.data.encoding) if names_file else numbers
     if len(classes) != class_count:
         raise InputError(
             f"{names_file}: names {len(classes)} classes, but {source} was trained on "

@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 from halfstep.class_names import match_names
 from halfstep.config.datasets import DataBase, DetectionData, ImageData
 from halfstep.config.validation import with_values
-from halfstep.data.dataset import DetectionDataset, ImageDataset
+from halfstep.data.class_choice import ClassChoice, DatasetT
+from halfstep.data.dataset import NORMAL, DetectionDataset, ImageDataset, ImageSplit, Split
 from halfstep.data.readers.class_folders import read_class_folders
 from halfstep.data.readers.detection import Source, read_detection
 from halfstep.data.readers.downloads import read_standard_set
+from halfstep.data.review import with_label_warnings, with_pixel_range
 from halfstep.data.shapes import generate_shapes
 from halfstep.data.textures import generate_textures
 from halfstep.errors import InputError
@@ -41,34 +43,55 @@ def read_detection_dataset(
         return read_own_dataset(data, has_boxes=True, to_train=to_train)
     data = with_absolute_paths(data)
     if not (labels := data.annotations or data.root):
-        return generate_shapes(data.generated.train_images, data.generated.val_images)
+        generated = generate_shapes(data.generated.train_images, data.generated.val_images)
+        return with_pixel_range(_class_choice(data, to_train).apply(generated), data.pixel_range)
     has_images_at_root = data.annotations and data.root and Path(data.root).is_dir()
     source = Source(
         labels=labels,
         images=data.images or (data.root if has_images_at_root else None),
         format=data.format,
         names=data.names,
-        val_fraction=data.val_fraction if to_train else None,
-        skip_bad=data.skip_bad,
+        **_options(data, to_train),
     )
-    dataset = read_detection(source, decode=decode)
+    dataset = _class_choice(data, to_train).apply(read_detection(source, decode=decode))
     for name, role in (("train", "training"), ("val", "validation")):
         has_objects = name in dataset.splits and len(dataset.splits[name].all_objects.labels)
         if to_train and not has_objects:
             problem = f"{labels}: no {role} image has an object. Label more images."
             raise InputError("\n".join([problem, *dataset.notes]))
-    return dataset
+    return _reviewed(dataset, data)
 
 
 def read_image_dataset(data: ImageData, *, to_train: bool, decode: bool = False) -> ImageDataset:
     if data.is_own:
         return read_own_dataset(data, has_boxes=False, to_train=to_train)
+    choice = _class_choice(data, to_train)
     if data.kind != "images":
-        return read_standard_set(data.name, user_path(data.root or cache_folder()))
-    if not (root := with_absolute_paths(data).root):
-        return generate_textures(data.generated.train_images, data.generated.val_images)
-    fraction = data.val_fraction if to_train else None
-    return read_class_folders(root, fraction, skip_bad=data.skip_bad, decode=decode)
+        dataset = read_standard_set(data.name, user_path(data.root or cache_folder()))
+    elif root := with_absolute_paths(data).root:
+        options = _options(data, to_train)
+        return _reviewed(read_class_folders(root, choice=choice, decode=decode, **options), data)
+    else:
+        dataset = generate_textures(data.generated.train_images, data.generated.val_images)
+    return with_pixel_range(choice.apply(dataset), data.pixel_range)
+
+
+def _options(data: DataBase, to_train: bool) -> dict[str, Any]:
+    """The fields of the readers' `Options`."""
+    return {
+        "val_fraction": data.val_fraction if to_train else None,
+        "skip_bad": data.skip_bad,
+        "encoding": data.encoding,
+        "version": data.reader_version,
+    }
+
+
+def _class_choice(data: DataBase, to_train: bool) -> ClassChoice:
+    return ClassChoice(data.rename or {}, data.classes or [], is_strict=to_train)
+
+
+def _reviewed(dataset: DatasetT, data: DataBase) -> DatasetT:
+    return with_label_warnings(with_pixel_range(dataset, data.pixel_range))
 
 
 def with_absolute_paths(data: DataT) -> DataT:
@@ -111,10 +134,21 @@ def match_classes(
         raise InputError(
             f"The model and the dataset share no class name. The model has {', '.join(ours[:5])}; "
             f"the dataset has {', '.join(theirs[:5]) or 'none'}. Rename one side's (model.names, "
-            "data.names)."
+            "data.names, data.rename)."
         )
     if unknown := [name for at, name in enumerate(theirs) if at not in matches]:
         log.warning(f"Not scored, since the model does not know them: {', '.join(unknown)}.")
     renamed = {label: theirs[at] for at, label in matches.items()}
     labels = np.array([matches.get(at, -1) for at in range(len(theirs))], np.int64)
     return labels, [renamed.get(label, name) for label, name in enumerate(ours)]
+
+
+def require_ground_truth(known: Split | ImageSplit, name: str) -> None:
+    """Refuse to score a split that has nothing of the model's classes, whose score would be 0."""
+    if isinstance(known, Split) and not (known.all_objects.kinds == NORMAL).any():
+        raise InputError(
+            f"The {name} split has no boxes to score the model on, among the classes that it "
+            "knows. Name labelled data or another split=, or use `halfstep predict`."
+        )
+    if not (known.labels >= 0).any():
+        raise InputError(f"The {name} split has no image of a class that the model knows.")

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _MIN_SAMPLES_FOR_WORKERS = 5_000
 _V1_TRANSFORM = re.compile(r"torchvision\.transforms\.(?:transforms\.|autoaugment\.)?([A-Z]\w*)")
+_KEYS_FOR_FILES = ("rename", "classes", "encoding", "pixel_range")
 _NO_UPDATE_CHECK = "NO_ALBUMENTATIONS_UPDATE"
 
 
@@ -71,6 +72,8 @@ def fresh_samples(data: DataBase, dataset: SplitDataset[Any]) -> FreshSamples | 
 def read_own_dataset(data: DataBase, *, has_boxes: bool, to_train: bool) -> SplitDataset[Any]:
     """`to_train` holds validation samples out of `data.train` if there is no `data.val`."""
     datasets, notes = build_datasets(data), unused_root(data)
+    if unused := [f"data.{key}" for key in _KEYS_FOR_FILES if getattr(data, key)]:
+        notes.append(f"Not applied to data.train and data.val: {', '.join(unused)}.")
     if to_train and "train" not in datasets:
         raise InputError("data.train is needed beside data.val: the dataset to train on.")
     sources = {

@@ -61,3 +61,18 @@ def test_mistakes(predict, halfstep):
     assert "Did you mean min_score?" in predict("voc", "minscore=1", status=2)[1].err
     assert "source is needed" in halfstep("predict", "weights=run", status=2).err
     assert "Did you mean predict?" in halfstep("predikt", status=2).err
+
+
+def test_brackets_in_a_pattern_and_files_that_are_no_images(predict):
+    Path("voc/JPEGImages").rename("day [1]")
+    Path("day [1]/img0.jpg").rename("day [1]/img[2] a.jpg")
+    Path("day [1]/phone.heic").write_bytes(b"ftypheic")
+
+    def images(source):
+        rows, result = predict(source)
+        return sorted({row["image"] for row in rows}), result.out
+
+    assert images("day [1]/img[12].jpg")[0] == ["img1.jpg", "img2.jpg"]
+    assert images("day [1]/img[2] *")[0] == ["img[2] a.jpg"]
+    found, out = images("day [1]/*")
+    assert (len(found), "phone.heic" in out) == (5, True)

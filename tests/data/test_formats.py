@@ -51,7 +51,8 @@ def test_a_descriptor_that_lies_apart_from_its_dataset(tmp_path):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_mutated_files_end_in_a_result_or_a_clear_error(tmp_path, layout):
-    write_dataset(tmp_path, layout, random_contents(0))
+    # A mutated path may lead upwards, and must not reach other tests' files.
+    root = write_dataset(tmp_path / "datasets" / "set", layout, random_contents(0))
     draw, refused = random.Random(0), 0
     files = sorted(f for f in tmp_path.rglob("*.*") if f.suffix.lower() not in (".jpg", ".png"))
     for _ in range(120):
@@ -59,7 +60,7 @@ def test_mutated_files_end_in_a_result_or_a_clear_error(tmp_path, layout):
         original = file.read_bytes()
         file.write_bytes(mutate(original, draw))
         try:
-            read(tmp_path)
+            read(root)
         except InputError as error:
             assert str(tmp_path) in str(error)  # noqa: PT017
             refused += 1
@@ -111,7 +112,7 @@ def test_a_bad_yolo_row_is_named_by_file_and_line(tmp_path, row, cause):
         one_label(tmp_path, f"0 0.5 0.5 0.5 0.5\n\n{row}\n")
 
 
-def test_background_is_counted_and_an_orphan_label_is_a_problem(tmp_path):
+def test_background_is_counted_and_many_orphan_labels_are_a_problem(tmp_path):
     write_dataset(tmp_path, "roboflow_yolo", random_contents(0))
     (tmp_path / "train" / "labels" / "im.1.txt").unlink()
     put(tmp_path / "train" / "labels" / "README.txt", "Labelled in 2024.")
