@@ -21,6 +21,7 @@ from halfstep.engine.logging.callbacks import Result
 from halfstep.errors import InputError, RunError, os_errors_explained
 from halfstep.inference.loading import load_model
 from halfstep.inference.prediction import predict_images
+from halfstep.inference.review import review_images
 from halfstep.tasks.base import LoadedModel, Prediction
 from halfstep.tasks.custom import CustomTask, SampleDataset
 from halfstep.tasks.plain_module import LossFn, ModuleWithLoss
@@ -58,8 +59,8 @@ class Predictor:
             str(at): each if isinstance(each, Image.Image) else Path(each)
             for at, each in enumerate(images)
         }
-        found = {}
-        for name, predictions in predict_images(self._loaded, named, batch_size, min_score):
+        found, loaded = {}, review_images(self._loaded, named)
+        for name, predictions in predict_images(loaded, named, batch_size, min_score):
             if isinstance(predictions, InputError):
                 raise predictions
             found[name] = predictions

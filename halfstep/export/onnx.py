@@ -88,8 +88,10 @@ def _sample_images() -> list[Image.Image]:
 
 
 def _metadata(loaded: LoadedModel[Any], spec: ExportSpec) -> dict[str, str]:
-    pixels = {"layout": "NHWC", "dtype": "uint8", "channels": "RGB"}
+    pixels: dict[str, Any] = {"layout": "NHWC", "dtype": "uint8", "channels": "RGB"}
     pixels["interpolation"] = "bilinear, antialiased"
+    if isinstance(pixel_range := loaded.config.data.pixel_range, tuple):
+        pixels["pixel_range"] = pixel_range
     metadata = {"halfstep": __version__, "model": loaded.config.model.name, **spec.metadata}
     metadata |= {"classes": loaded.classes, "preprocessing": pixels | metadata["preprocessing"]}
     return {key: json.dumps(value) for key, value in metadata.items()}

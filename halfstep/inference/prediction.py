@@ -1,6 +1,7 @@
 """Predicting on images exactly as evaluation sees them."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +37,13 @@ def predict_images(
 def prepare_image(loaded: LoadedModel[Any], image: Path | Image.Image) -> Batch:
     """A batch of one, on the CPU."""
     source: ImageSource
+    pixel_range = loaded.config.data.pixel_range
     if isinstance(image, Image.Image):
-        upright = upright_rgb(image)
+        upright = upright_rgb(image, pixel_range)
         source, sizes = ImageArray(np.asarray(upright)[None]), np.array([upright.size])
     else:
-        source, sizes = ImageFiles.of([str(image)], [0]), np.array([probe(image).size])
+        source = replace(ImageFiles.of([str(image)], [0]), pixel_range=pixel_range)
+        sizes = np.array([probe(image).size])
     return loaded.task.preprocess(loaded, source, sizes)
 
 

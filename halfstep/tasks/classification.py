@@ -18,7 +18,7 @@ from halfstep.models.classifier.accuracy import AccuracyEvaluator
 from halfstep.models.classifier.base import ImageClassifier
 from halfstep.tasks import base
 from halfstep.tasks.base import EvaluationData, ExportSpec, LoadedModel, Plots, Prediction
-from halfstep.tasks.datasets import match_classes
+from halfstep.tasks.datasets import match_classes, require_ground_truth
 from halfstep.tasks.images import ImageTask, centre_views, export_metadata, store
 from halfstep.tasks.own_evaluation import built_in_outputs, with_own_evaluation
 from halfstep.tasks.user_model import build_user_model
@@ -63,6 +63,7 @@ class ClassificationTask(ImageTask[ImageClassifier]):
     ) -> EvaluationData:
         labels, names = match_classes(loaded, dataset.classes)
         relabelled = replace(dataset.splits[split], labels=labels[dataset.splits[split].labels])
+        require_ground_truth(relabelled, split)
         known = np.flatnonzero(relabelled.labels >= 0).tolist()
         stored = store(loaded.config, dataset, relabelled)
         views = centre_views(loaded.config, [(stored, known)], batch_size)

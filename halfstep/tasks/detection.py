@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any, cast
 
-import numpy as np
 import torch
 
 from halfstep.config.datasets import DetectionData
@@ -31,7 +30,12 @@ from halfstep.tasks import base
 from halfstep.tasks.base import LoadedModel, Metadata, Plots, Prediction, RunContext
 from halfstep.tasks.box_warnings import box_sizes, size_warnings
 from halfstep.tasks.darknet_files import is_darknet_network, network_of
-from halfstep.tasks.datasets import describe_storage, match_classes, read_detection_dataset
+from halfstep.tasks.datasets import (
+    describe_storage,
+    match_classes,
+    read_detection_dataset,
+    require_ground_truth,
+)
 from halfstep.tasks.own_data import fresh_samples
 from halfstep.tasks.own_evaluation import built_in_outputs, with_own_evaluation
 from halfstep.tasks.user_model import build_user_model
@@ -76,7 +80,7 @@ class DetectionTask(base.Task[DetectionDataset, Detector]):
         train, val = _fit_images(dataset, canvas)
         fits_in_memory = train.total_bytes + val.total_bytes <= config.data.cache_gib * 2**30
         defaults: dict[str, Any] = {"image_size": size, "data.cache": fits_in_memory}
-        defaults["data.resize"] = canvas.resize
+        defaults |= {"data.resize": canvas.resize, "data.pixel_range": dataset.pixel_range}
         if model.name in DETECTORS and not saved:
             # Heads that come with the initial weights were trained on those weights' anchors.
             has_heads = weights and weights.settings.get("name") == model.name
@@ -124,11 +128,8 @@ class DetectionTask(base.Task[DetectionDataset, Detector]):
         self, loaded: LoadedModel[Detector], dataset: DetectionDataset, split: str, batch_size: int
     ) -> base.EvaluationData:
         labels, names = match_classes(loaded, dataset.classes)
-        whole = dataset.splits[split]
-        objects = whole.all_objects._replace(labels=labels[whole.all_objects.labels])
-        is_known = objects.labels >= 0
-        offsets = np.concatenate([[0], np.cumsum(is_known)])[whole.offsets]
-        known = replace(whole, all_objects=objects.select(is_known), offsets=offsets)
+        known = dataset.splits[split].relabelled(labels)
+        require_ground_truth(known, split)
         images = FittedImages(known.images, known.sizes, canvas_of(loaded))
         if not loaded.config.data.is_generated:
             for warning in size_warnings([(known, images)], loaded.model.max_detections):

@@ -49,6 +49,7 @@ class ImageTask(base.Task[ImageDataset, ModelT]):
         defaults = {
             "data.cache": sum(each.total_bytes for each in stored) <= config.data.cache_gib * 2**30,
             "data.centre_crop": _centre_crop(config),
+            "data.pixel_range": dataset.pixel_range,
             "data.augment.blur": 0.0,
             **self.own_defaults(config, len(dataset.train)),
         }
