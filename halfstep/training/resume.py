@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+from halfstep.class_names import describe_difference
 from halfstep.config.request import TrainRequest
 from halfstep.config.resume import read_saved_config, require_targets, resume_config
 from halfstep.config.schema import TrainConfig
@@ -92,11 +93,11 @@ def _is_same_data(saved: Metadata, setup: RunSetup) -> bool:
     """Raises if the dataset has changed in a way that the user has not accepted, or cannot."""
     found = setup.metadata
     if found["classes"] != saved["classes"]:
-        different = sorted(set(found["classes"]) ^ set(saved["classes"]))
+        difference = describe_difference(saved["classes"], found["classes"])
         raise InputError(
-            f"The dataset's classes are not the run's: they differ in {', '.join(different)}. The "
-            "heads cannot change on a resume. Start a new run with weights= instead of resume=, "
-            "which keeps the classes named alike."
+            f"The dataset's classes are not the run's: {difference}. The heads cannot change on a "
+            "resume. Start a new run with weights= instead of resume=, which keeps the classes "
+            "named alike."
         )
     if found["fingerprint"] == saved["fingerprint"]:
         return True
