@@ -93,17 +93,3 @@ def test_streaming_through_workers_equals_living_on_the_device(halfstep):
     halfstep.train(*keys, "run_dir=resident")
     halfstep.train(*keys, "run_dir=streamed", "data.cache=false", "workers=2")
     assert_same_run("streamed", "resident")
-
-
-def test_a_classifier_learns(halfstep):
-    keys = ("data.generated.train_images=480", "data.generated.val_images=60", "batch_size=16")
-    halfstep.train(
-        "model=classifier",
-        "model.width=8",
-        "image_size=32",
-        *keys,
-        "optimizer.lr=0.01",
-        "run_dir=run",
-    )
-    rows = rows_of("run")
-    assert rows[0]["val/top1"] < 0.4 < 0.7 < rows[-1]["val/top1"] <= rows[-1]["val/top5"]

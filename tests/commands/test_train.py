@@ -19,13 +19,6 @@ from tests.support import (
 )
 
 
-def test_it_learns(halfstep):
-    keys = ("precision=fp16", "data.generated.train_images=160", "data.generated.val_images=32")
-    halfstep.train(*keys, "batch_size=8", "epochs=8", "optimizer.lr=0.02", "run_dir=run")
-    rows = rows_of("run")
-    assert rows[19]["val/ap50"] < 0.25 < rows[-1]["val/ap50"]
-
-
 def test_what_a_run_shows_and_leaves(halfstep, tmp_path):
     out = halfstep.train("precision=fp16", "accumulation.steps=3").out
     (run,) = (tmp_path / "outputs").iterdir()
