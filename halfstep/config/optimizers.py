@@ -29,6 +29,7 @@ from halfstep.config.targets import TARGET
 
 SAM_NAMES = ("sam", "asam")
 SAM_RHO = 0.05
+_BUILT_IN_NAMES = (*SAM_NAMES, "sgd", "adamw", "cosine", "linear", "step", "constant")
 # A user's part never inherits these from the built-in option that it replaces.
 BUILT_IN_KEYS = {
     "optimizer": ("momentum", "nesterov", "beta2", "eps", "weight_decay"),
@@ -147,9 +148,9 @@ class OwnSchedule(Section):
 
 
 def name_of(target: Any) -> str:
-    """The name of a part that was given only as a `_target_`."""
+    """The name of a part that was given only as a `_target_`. It never poses as a built-in one."""
     name = str(target).replace(":", ".").rpartition(".")[2].lower()
-    return f"own_{name}" if name in SAM_NAMES else name
+    return f"own_{name}" if name in _BUILT_IN_NAMES else name
 
 
 def kind_of_part(part: Any) -> str:

@@ -29,6 +29,17 @@ def set_values(tree: Tree, values: Mapping[str, Any], read_option: Callable[[str
         set_key(tree, key, value)
 
 
+def names_saved_code(saved: Tree, chosen: Mapping[str, Any], group: str) -> bool:
+    """Whether a resume's option only names the run's own optimizer or schedule again.
+
+    Its file may have another name than the part. The run then keeps its keys, typed ones included.
+    """
+    keys = chosen.get(group) if group in BUILT_IN_KEYS else None
+    if not keys or TARGET not in keys or saved[group].get(TARGET, "") is not None:
+        return False
+    return bool(keys.get("name", name_of(keys[TARGET])) == saved[group]["name"])
+
+
 def _join_base(sam: Tree, typed_base: Any, read_option: Callable[[str], Tree]) -> None:
     """The base's keys replace those that SAM's section leaves at their defaults."""
     base = typed_base or sam.get("base")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from halfstep.config.groups import read_optimizer
 from halfstep.config.models import BUILT_IN_MODELS, FIT_MODEL
 from halfstep.config.optimizers import SAM_NAMES
-from halfstep.config.own_optimizers import set_values
+from halfstep.config.own_optimizers import names_saved_code, set_values
 from halfstep.config.request import TrainRequest
 from halfstep.config.schema import TrainConfig
 from halfstep.config.targets import TARGET, find_targets, missing_targets_error, restore_targets
@@ -93,6 +93,8 @@ def apply_request(saved: Tree, request: TrainRequest) -> TrainConfig:
     tree = _carried(saved)
     before = dict(flatten(tree))
     for group, option in request.choices.items():
+        if names_saved_code(tree, request.groups, group):
+            continue
         was = before.get(f"{group}.name", before.get(group))
         if group in ("model", "data"):  # A user's own option may have another name than its file.
             option = request.groups[group].get("name")

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from halfstep.config.arguments import parse_arguments
-from halfstep.config.request import read_config
+from halfstep.config.request import read_config, read_request
 from halfstep.config.resolve import resolve_recipe
+from halfstep.config.resume import resume_config
 from tests.small_models import FAMILIES
 from tests.support import assert_same_run, checkpoint_of, rows_of, write_options
 
@@ -47,6 +48,11 @@ def options(halfstep, monkeypatch):
             "optimizer._target_=torch.optim.Adadelta optimizer.rho=0.5",
             "adadelta adadelta",
             {"_target_": "torch.optim.Adadelta", "lr": 1.0, "rho": 0.5},
+        ),
+        (
+            "optimizer._target_=torch.optim.AdamW",
+            "own_adamw own_adamw",
+            {"_target_": "torch.optim.AdamW", "lr": 0.001},
         ),
         ("optimizer=sam optimizer.base=lars", "sam lars", LARS),
         (
@@ -123,6 +129,16 @@ def test_a_resume_names_own_code_again_and_takes_new_numbers(halfstep):
     assert "does not suit it" in halfstep.resume("trusted", "optimizer.momentum=0.5", status=2).err
     for other in ("optimizer=lars", "optimizer=adamw", "optimizer._target_=torch.optim.Adam"):
         assert "belongs to the saved optimizer" in halfstep.resume("trusted", other, status=2).err
+
+
+def test_naming_a_file_again_keeps_the_keys_that_were_typed():
+    write_options({"schedule/unnamed": {"_target_": f"{OWN}.polynomial", "power": 2}})
+    files = ["optimizer=awkward", "schedule=unnamed"]
+    first = read_config(parse_arguments([*files, "optimizer.lr=0.5", "schedule.power=3"]))
+    saved = resolve_recipe(first, 100).to_saved_tree()
+    config, changes = resume_config(saved, read_request(parse_arguments(["resume=run", *files])))
+    assert (config.optimizer.lr, config.schedule.power, changes) == (0.5, 3, [])
+    assert config.optimizer.target == f"{OWN}.Awkward"
 
 
 def test_a_checkpoint_edited_to_name_other_code_runs_nothing(halfstep):
