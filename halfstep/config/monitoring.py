@@ -54,11 +54,20 @@ class WandbSettings(TrackerSettings):
     """wandb: online, offline (files in the run's folder) or disabled. Null: wandb's own setting."""
 
 
+def _without_password(uri: str) -> str:
+    if re.match(r"[^/]*://[^/:]*:[^/]*@", uri):
+        raise ValueError(
+            "logger.tracking_uri: holds a password, which would be saved in config.yaml, the "
+            "report and every checkpoint. Set MLFLOW_TRACKING_URI instead"
+        )
+    return uri
+
+
 class MlflowSettings(TrackerSettings):
     name: Literal["mlflow"]
     experiment: Text | None = None
     """mlflow: the experiment. Null: MLFLOW_EXPERIMENT_NAME, or else halfstep."""
-    tracking_uri: Text | None = None
+    tracking_uri: Annotated[Text, AfterValidator(_without_password)] | None = None
     """mlflow: a server, a database or a folder. Null: MLFLOW_TRACKING_URI, or else ./mlflow.db."""
 
 

@@ -36,7 +36,8 @@ def describe_end(setup: RunSetup, folder: RunFolder, plan: Plan, progress: Progr
         lines[0] += f" Best, at step {progress.best_step:,}: {best}"
     if plan.stops_early(progress):
         count = progress.evaluations_without_gain
-        lines.append(f"Early stopping: the score has not improved in {count:,} evaluations.")
+        evaluations = "evaluation" if count == 1 else f"{count:,} evaluations"
+        lines.append(f"Early stopping: the score has not improved in the last {evaluations}.")
     if progress.skipped_updates:
         lines.append(f"Skipped updates: {progress.skipped_updates:,}. train.log says why.")
     if (folder.path / "report.html").exists():

@@ -2,6 +2,7 @@
 
 import math
 
+from halfstep.config.monitoring import MlflowSettings
 from halfstep.config.optimizers import OwnOptimizer
 from halfstep.config.resolve import ResolvedConfig
 from halfstep.config.targets import TARGET
@@ -35,7 +36,7 @@ def describe_start(setup: RunSetup, updater: Updater, plan: Plan, folder: RunFol
         "optimizer": _describe_optimizer(config, updater),
         "schedule": _describe_schedule(config) + averaging,
         "stopping": _describe_stopping(config),
-        "observers": ", ".join([*({config.logger.name} - {"none"}), *config.callbacks]),
+        "observers": _describe_observers(config),
         "run folder": str(folder.path),
     }
     return "\n".join(
@@ -81,15 +82,24 @@ def _describe_schedule(config: ResolvedConfig) -> str:
     return name if steps is None else f"{name} after {steps:,} warm-up steps"
 
 
+def _describe_observers(config: ResolvedConfig) -> str:
+    """With the tracker's address, since a resume takes that from the checkpoint."""
+    logger = config.logger
+    names = [] if logger.name == "none" else [str(logger.name)]
+    if isinstance(logger, MlflowSettings) and logger.tracking_uri:
+        names = [f"mlflow at {logger.tracking_uri}"]
+    return ", ".join([*names, *config.callbacks])
+
+
 def _describe_stopping(config: ResolvedConfig) -> str:
     rules = []
     if config.monitor or config.monitor_mode:
         end = "lowest" if config.direction == "min" else "highest"
         rules.append(f"best.pt has the {end} {config.monitor or 'score'}")
     if patience := config.early_stop.patience:
-        rules.append(f"finishes after {patience:,} evaluations without a better score")
+        rules.append(f"early stopping with a patience of {patience:,}")
     if config.max_minutes:
-        rules.append(f"stops after {config.max_minutes:g} minutes")
+        rules.append(f"a time limit of {config.max_minutes:g} min")
     return "; ".join(rules)
 
 

@@ -73,6 +73,13 @@ def test_a_mistake_is_refused_before_the_run_starts(halfstep, calls, monkeypatch
     assert not Path("run").exists()
 
 
+def test_a_trackers_password_is_never_saved_or_shown(halfstep):
+    keys = ("logger=mlflow", "logger.tracking_uri=sqlite://me:secret@/runs.db", "run_dir=run")
+    error = halfstep.train(*SMALL, *keys, status=2).err
+    assert "Set MLFLOW_TRACKING_URI" in error
+    assert "secret" not in error
+
+
 def wandb_records(file):
     """A `.wandb` file is a LevelDB log: blocks of 32 KiB, of pieces with 7-byte headers."""
     from wandb.proto.wandb_internal_pb2 import Record
