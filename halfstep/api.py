@@ -154,6 +154,8 @@ def _read_fit_arguments(
 
 
 def _result(run: RunResult) -> Result:
+    if run.result:  # The main process may not have written summary.json yet.
+        return run.result
     summary: Mapping[str, Any] = read_summary(run.folder)
     if run.exit_status in (1, 2):
         raise RunError(summary.get("error", "The run's processes failed; their output says why."))

@@ -12,6 +12,7 @@ from halfstep.config.request import TrainRequest
 from halfstep.engine.checkpoint.run_files import make_output_folder
 from halfstep.engine.device import is_out_of_memory
 from halfstep.engine.distributed.processes import is_launched, process_group
+from halfstep.engine.logging.callbacks import Result
 from halfstep.errors import InputError, first_line
 from halfstep.streams import stdout
 from halfstep.tasks.base import Task
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 class RunResult(NamedTuple):
     exit_status: int
     folder: Path
+    result: Result | None = None  # if this process trained
 
 
 @stdout.never_blocking()
@@ -80,7 +82,8 @@ def run_training(request: TrainRequest, task: Task[Any, Any] | None = None) -> R
 
         # 5. Train.
         trainer = Trainer(setup, folder, updater, plan, progress, callbacks, started)
-        return RunResult(trainer.train(), folder.path)
+        exit_status, result = trainer.train()
+        return RunResult(exit_status, folder.path, result)
 
 
 @contextmanager

@@ -46,8 +46,8 @@ class Trainer:
     callback: Callback
     started: float  # when the command began, on time.monotonic's clock
 
-    def train(self) -> int:
-        """Returns the exit status."""
+    def train(self) -> tuple[int, Result]:
+        """Returns the exit status, and how the run ended."""
         is_main, step, folder = self.updater.processes.is_main, self.progress.step, self.folder.path
         earlier = read_summary(folder).get("resumed_at", [])
         self._resumed_at = [*(each for each in earlier if each < step), step] if step else []
@@ -79,9 +79,9 @@ class Trainer:
                 if metrics_log and self.setup.config.plots and not is_hurried:
                     self._report(loop, metrics_log)
             finally:
-                self._announce_end(status)
+                self.callback.on_end(self._result(status))
         log.info(describe_end(self.setup, self.folder, self.plan, self.progress))
-        return 128 + stop.signal if stop.signal else 0
+        return 128 + stop.signal if stop.signal else 0, self._result(status)
 
     @os_errors_explained()
     def _begin(self) -> MetricsLog:
@@ -123,14 +123,13 @@ class Trainer:
             error.args = (f"{error}\n{advice}",)
         log.debug(f"Failed: {error}", exc_info=not isinstance(error, InputError | RunError))
         self._write_status("failed", error=str(error))
-        self._announce_end("failed")
+        self.callback.on_end(self._result("failed"))
         if self.folder.checkpoints.files():
             command = resume_command(self.setup.config, self.folder)
             log.info(f"Once that is fixed, continue with: {command}")
 
-    def _announce_end(self, status: Status) -> None:
-        progress = self.progress
-        self.callback.on_end(Result(self.folder.path, status, progress.step, progress.metrics))
+    def _result(self, status: Status) -> Result:
+        return Result(self.folder.path, status, self.progress.step, self.progress.metrics)
 
     def _report(self, loop: Loop, metrics_log: MetricsLog) -> None:
         # Imported here, so that matplotlib adds nothing to start-up or to training's memory.

@@ -1,7 +1,10 @@
 """`monitor`, `early_stop` and `max_minutes`."""
 
 import math
+import os
+import time
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ from halfstep.engine.contract import Evaluation
 from halfstep.engine.evaluation import _score
 from halfstep.engine.monitor import Monitor
 from halfstep.engine.progress import Progress
+from tests.several_processes import in_processes
 from tests.support import assert_same_run, checkpoint_of, rows_of, summary_of
 
 SAMPLES = [{"x": torch.full((2,), number / 4)} for number in range(4)]
@@ -114,3 +118,16 @@ def test_a_time_limit_stops_and_every_resume_gets_further():
     ends = [(result.status, result.step) for result in (run(*keys) for _ in range(4))]
     assert ends == [("stopped", 1), ("stopped", 2), ("stopped", 3), ("finished", 3)]
     assert_same_run("run", "unbroken")
+
+
+def stop_both_ways():
+    """Only the second process runs out of time, as when the nodes of a job start apart."""
+    keys = ("optimizer._target_=torch.optim.RMSprop", "early_stop.patience=2", "run_dir=run")
+    with patch("halfstep.training.run.time") as clock:
+        clock.monotonic.return_value = time.monotonic() - 60_000 * int(os.environ["RANK"])
+        first = run(*keys, "max_minutes=1000")
+    return first.step, run("resume=run").step
+
+
+def test_all_processes_stop_at_the_same_step():
+    assert in_processes(2, stop_both_ways) == [(1, 6), (1, 6)]
