@@ -92,7 +92,9 @@ def arguments_naming_targets(tree: Tree, experiment: str | None) -> dict[str, st
     own = {key: target for key, target in found.items() if target and not is_trusted(key, target)}
     if not own:
         return {}
-    names = {key: each.get("name") for key, each in tree.items() if isinstance(each, dict)}
+    # Composing is slow, so only the groups that may hold the code are tried.
+    holders = {"model", *(key.partition(".")[0] for key in own)}
+    names = {key: tree[key].get("name") for key in holders if isinstance(tree.get(key), dict)}
     for group, options in list_groups().items():
         option = experiment if group == "experiment" else names.get(group)
         if option in options and own.items() & _targets_of({group: option}).items():
