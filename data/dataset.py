@@ -130,6 +130,7 @@ class Split:
     sizes: NDArray[np.int64]  # (N, 2): width, height
     all_objects: Objects
     offsets: NDArray[np.int64]  # (N + 1,): where each image's objects start
+    stated_areas: NDArray[np.float64] | None = None  # (K,): COCO's `area`, or NaN
     has_boxes = True
 
     @classmethod
@@ -149,6 +150,12 @@ class Split:
     def annotations(self) -> tuple[NDArray[Any], ...]:
         return self.sizes, self.offsets, *self.all_objects
 
+    def object_areas(self) -> NDArray[np.float64]:
+        """The (K,) areas that decide an object's size: its mask's if stated, or else its box's."""
+        x0, y0, x1, y1 = self.all_objects.boxes.astype(np.float64).T
+        stated = np.nan if self.stated_areas is None else self.stated_areas
+        return np.where(np.isnan(stated), (x1 - x0) * (y1 - y0), stated)
+
     def objects(self, index: int) -> Objects:
         return self.all_objects.select(slice(self.offsets[index], self.offsets[index + 1]))
 
@@ -166,7 +173,10 @@ class Split:
         objects = self.all_objects._replace(labels=new_labels[self.labels])
         is_kept = objects.labels >= 0
         offsets = np.concatenate([[0], np.cumsum(is_kept)])[self.offsets]
-        return replace(self, all_objects=objects.select(is_kept), offsets=offsets)
+        areas = None if self.stated_areas is None else self.stated_areas[is_kept]
+        return replace(
+            self, all_objects=objects.select(is_kept), offsets=offsets, stated_areas=areas
+        )
 
 
 SplitT = TypeVar("SplitT", bound=Split | ImageSplit)
@@ -181,6 +191,8 @@ class SplitDataset(Generic[SplitT]):
     # Why → the files that are not used. The notes or the description count each of these lists.
     left_out: dict[str, list[str]] = field(default_factory=dict)
     pixel_range: PixelRange = None
+    # For each COCO file, the ids of its `images` by their paths, and of its `categories` by name.
+    coco_ids: dict[str, Any] = field(default_factory=dict)
 
     @property
     def train(self) -> SplitT:

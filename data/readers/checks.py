@@ -63,11 +63,13 @@ def pack(items: Sequence[Checked], classes: Sequence[str]) -> Split:
         np.fromiter((label_of[box.name] for box in boxes), np.int64),
         np.fromiter((box.kind for box in boxes), np.uint8),
     )
+    areas = np.fromiter((box.area for box in boxes), np.float64)
     return Split(
         ImageFiles.probed([item.image for item in items], [item.probe for item in items]),
         np.array([item.probe.size for item in items], np.int64).reshape(-1, 2),
         objects,
         np.cumsum([0, *(len(item.boxes) for item in items)]),
+        None if np.isnan(areas).all() else areas,
     )
 
 
@@ -92,7 +94,7 @@ def _in_pixels(record: Record, found: Probe, in_fractions: bool, flagged: Flagge
     if in_fractions:
         return [
             Box(name, x0 * width, y0 * height, x1 * width, y1 * height, kind, place)
-            for name, x0, y0, x1, y1, kind, place in record.boxes
+            for name, x0, y0, x1, y1, kind, place, _ in record.boxes
         ]
     if record.stated_size not in (None, found.size) and not _is_as_stored(record, found):
         flagged[_OTHER_SIZE].append(record.image)
@@ -120,14 +122,14 @@ def _upright(
         return boxes
     flagged[_TURNED if shown else _TURNED_ALIKE].append(record.image)
     (width, height), turned = found.size, []
-    for name, x0, y0, x1, y1, kind, place in boxes:
+    for name, x0, y0, x1, y1, kind, place, area in boxes:
         if found.orientation in QUARTER_TURNS:
             x0, y0, x1, y1 = y0, x0, y1, x1
         if found.orientation in (2, 3, 6, 7):
             x0, x1 = width - x1, width - x0
         if found.orientation in (3, 4, 7, 8):
             y0, y1 = height - y1, height - y0
-        turned.append(Box(name, x0, y0, x1, y1, kind, place))
+        turned.append(Box(name, x0, y0, x1, y1, kind, place, area))
     return turned
 
 
@@ -137,7 +139,7 @@ def _clipped(
     width, height = found.size
     kept = []
     for box in boxes:
-        name, x0, y0, x1, y1, kind, place = box
+        name, x0, y0, x1, y1, kind, place, area = box
         if 0 <= x0 < x1 <= width and 0 <= y0 < y1 <= height and (x1 > 1 or y1 > 1):
             kept.append(box)
             continue
@@ -153,7 +155,7 @@ def _clipped(
             flagged[_OVERHANG].append(record.source)
         x0, y0, x1, y1 = max(x0, 0), max(y0, 0), min(x1, width), min(y1, height)
         if x1 > x0 and y1 > y0:
-            kept.append(Box(name, x0, y0, x1, y1, kind, place))
+            kept.append(Box(name, x0, y0, x1, y1, kind, place, area))
         else:
             flagged[_EMPTY].append(record.source)
     return kept

@@ -46,6 +46,7 @@ def read_coco(index: FileIndex, files: Sequence[str], encoding: str | None) -> P
             parsed.problems += found.problems
             parsed.orphans += found.orphans
             parsed.notes += found.notes
+            parsed.coco_ids |= found.coco_ids
             parsed.classes = list(dict.fromkeys([*parsed.classes, *found.classes]))
             if role := roles[file]:
                 parsed.roles[file] = role
@@ -104,6 +105,9 @@ def _read_document(
             spoiled.add(image)
     found.count(ROTATED, rotated)
 
+    image_ids: dict[str, object] = {}
+    category_ids = {names[_id(each.get("id"))]: each.get("id") for each in document["categories"]}
+    found.coco_ids[file] = {"images": image_ids, "categories": category_ids}
     for entry in document["images"]:
         with found.collecting_problems():
             written = str(entry.get("file_name") or entry.get("coco_url") or "")
@@ -113,9 +117,9 @@ def _read_document(
                 found.orphans.append((file, f"its image '{written}' is missing. {fix}"))
             elif (image := _id(entry.get("id"))) not in spoiled:
                 size = as_size(entry.get("width"), entry.get("height"))
-                found.records.append(
-                    Record(nearest(candidates, file, written), file, boxes[image], size)
-                )
+                path = nearest(candidates, file, written)
+                found.records.append(Record(path, file, boxes[image], size))
+                image_ids[path] = entry.get("id")
 
     # Roboflow lists the parent of all classes as a class, with no objects.
     parents = {
@@ -144,7 +148,8 @@ def _to_box(annotation: dict[str, Any], names: dict[object, str], place: object)
     x, y, width, height = numbers
     is_crowd, is_ignored = annotation.get("iscrowd") in _YES, annotation.get("ignore") in _YES
     kind = CROWD if is_crowd else DIFFICULT if is_ignored else NORMAL
-    return Box(names[category], x, y, x + width, y + height, kind, place)
+    area = max(0, finite_number(annotation.get("area")) or 0) or math.nan  # Some tools write 0.
+    return Box(names[category], x, y, x + width, y + height, kind, place, area)
 
 
 def _rotation(annotation: dict[str, Any]) -> float | None:

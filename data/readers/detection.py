@@ -64,7 +64,9 @@ def _read(source: Source, index: FileIndex, decode: bool) -> DetectionDataset:
     parsed.leave_out("Images left out for having no usable labels", index.images)
     litter = parsed.close(index.to_account_for, index.litter, classes)
     description = f"{source.labels} ({parsed.title}){litter}"
-    return DetectionDataset(description, classes, packed, parsed.notes, parsed.left_out)
+    return DetectionDataset(
+        description, classes, packed, parsed.notes, parsed.left_out, coco_ids=parsed.coco_ids
+    )
 
 
 def _find_files(source: Source, top: str, index: FileIndex) -> tuple[Descriptor | None, list[str]]:

@@ -58,7 +58,7 @@ def _to_split(saved: Any, name: str) -> Split | ImageSplit:
     if "boxes" not in columns:
         return ImageSplit(images, columns["sizes"], columns["labels"])
     objects = Objects(*(columns[field] for field in Objects._fields))
-    return Split(images, columns["sizes"], objects, columns["offsets"])
+    return Split(images, columns["sizes"], objects, columns["offsets"], columns.get("stated_areas"))
 
 
 def _save(key: object, dataset: SplitDataset[Any], stamps: dict[str, str]) -> None:

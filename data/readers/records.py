@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from halfstep.data.readers.file_index import FileIndex, nearest, split_path, written_parts
 from halfstep.data.readers.ledger import Ledger
@@ -19,6 +19,7 @@ class Box(NamedTuple):
     y1: float
     kind: int
     place: object  # its line, number or id in the label file
+    area: float = math.nan  # if the file states one, which for COCO is the mask's
 
 
 class Record(NamedTuple):
@@ -38,6 +39,7 @@ class ParsedLabels(Ledger):
     roles: dict[str, str] = field(default_factory=dict)  # label file → split, where its name tells
     orphans: list[tuple[str, str]] = field(default_factory=list)  # label file, and what it lacks
     spoiled: set[str] = field(default_factory=set)  # images whose labels are broken
+    coco_ids: dict[str, Any] = field(default_factory=dict)  # as in `SplitDataset`
 
     def add_beside_image(
         self,
