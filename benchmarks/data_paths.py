@@ -125,7 +125,7 @@ def scoring(bench: Bench) -> Iterator[Row]:
     classes = [str(at) for at in range(_COCO_CLASSES)]
     ours, other = in_turn(
         bench.pick(2, 1),
-        partial(seconds_of, partial(average_precision, split, classes, found, 100)),
+        partial(seconds_of, partial(average_precision, split, classes, found)),
         partial(seconds_of, with_pycocotools),
     )
     yield Row("Scoring 5,000 images' detections / pycocotools", "s", ours, other, at_most=1 / 5)

@@ -83,6 +83,7 @@ class Evaluation(NamedTuple):
     loss: float | None = None
     picks_best: bool = True  # False if no metric measures the model's quality
     left_out: tuple[str, ...] = ()  # the metrics that were dropped for not being finite
+    min_score: float | None = None  # a detector's score threshold with the best F1
 
 
 ModelT = TypeVar("ModelT", bound=Model, contravariant=True)

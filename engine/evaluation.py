@@ -96,7 +96,9 @@ def _score(outputs: list[Any], evaluator: Evaluator[Any]) -> Evaluation:
         log.warning(f"These metrics are not finite, and are left out: {', '.join(left_out)}.")
     has_first = next(iter(evaluation.metrics), None) in metrics
     picks_best = evaluation.picks_best and has_first
-    return Evaluation(metrics, per_class, evaluation.loss, picks_best, tuple(left_out))
+    return evaluation._replace(
+        metrics=metrics, per_class=per_class, picks_best=picks_best, left_out=tuple(left_out)
+    )
 
 
 def _finite(scores: dict[str, float]) -> dict[str, float]:

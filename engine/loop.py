@@ -5,7 +5,7 @@ import signal
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from halfstep.engine.checkpoint.saver import CheckpointSaver
@@ -45,7 +45,6 @@ class Loop:
     reporter: Reporter
     stop: StopRequest
     deadline: float | None = None  # on time.monotonic's clock
-    outputs: list[Any] = field(default_factory=list)  # the latest evaluation's, in the main process
 
     def __post_init__(self) -> None:
         self._first_step = self.progress.step
@@ -120,7 +119,7 @@ class Loop:
                 model, self.evaluator, numbered, updater.precision, updater.seed, parts
             )
         if not self._must_stop():
-            evaluation, self.outputs = score_outputs(own, self.evaluator, processes, updater.device)
+            evaluation, _ = score_outputs(own, self.evaluator, processes, updater.device)
             self.reporter.evaluated(evaluation)
             self.checkpoints.wait()  # The score to beat is the one that best.pt really holds.
             if not is_scored(evaluation) and self.progress.step == self.plan.total_steps:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from PIL import Image
 from torch import nn
@@ -20,7 +20,7 @@ from halfstep.engine.guest import as_guest, borrowed
 from halfstep.engine.logging.callbacks import Result
 from halfstep.errors import InputError, RunError, os_errors_explained
 from halfstep.inference.loading import load_model
-from halfstep.inference.prediction import predict_images
+from halfstep.inference.prediction import predict_images, resolve_min_score
 from halfstep.inference.review import review_images
 from halfstep.tasks.base import LoadedModel, Prediction
 from halfstep.tasks.custom import CustomTask, SampleDataset
@@ -49,7 +49,7 @@ class Predictor:
         self,
         images: Sequence[StrPath | Image.Image],
         *,
-        min_score: float | None = None,
+        min_score: float | Literal["best"] | None = None,
         batch_size: int = 8,
     ) -> list[list[Prediction]]:
         """For each file or Pillow image, its predictions, best first."""
@@ -60,6 +60,7 @@ class Predictor:
             for at, each in enumerate(images)
         }
         found, loaded = {}, review_images(self._loaded, named)
+        min_score = resolve_min_score(loaded, min_score)
         for name, predictions in predict_images(loaded, named, batch_size, min_score):
             if isinstance(predictions, InputError):
                 raise predictions

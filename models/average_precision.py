@@ -1,21 +1,36 @@
-"""COCO's average precision for any detector."""
+"""COCO's average precision and recall for any detector."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from faster_coco_eval import COCO, COCOeval_faster
 
-from halfstep.data.dataset import CROWD, DIFFICULT, Split
+from halfstep.data.dataset import Split
 from halfstep.engine.contract import Batch, Evaluation
-from halfstep.models.boxes import iou
+from halfstep.models.box_matching import (
+    ANY_AREA,
+    IOU_THRESHOLDS,
+    Floats,
+    Ints,
+    Mask,
+    Matches,
+    match_detections,
+)
 from halfstep.models.detector import Detections, Detector
+from halfstep.models.precision_recall import best_threshold, counts_by_threshold
 
+# By the suffix of their metrics' names. Areas are in the original image's pixels.
+AREA_RANGES = {
+    "": ANY_AREA,
+    "_small": (0, 32**2),
+    "_medium": (32**2, 96**2),
+    "_large": (96**2, np.inf),
+}
 _MIN_SCORE = 0.001
-_ALL_AREAS = [0, 1e10]
-_IGNORED_AREA = -1  # COCO neither rewards nor penalises such a box, like VOC's "difficult".
+_RECALL_LEVELS = np.linspace(0, 1, 101)
+_RECALL_LIMITS = (1, 10, 100)  # in detections per image and class
+_AP_THRESHOLDS = {"ap": slice(None), "ap50": slice(0, 1), "ap75": slice(5, 6)}
 
 
 class DetectionOutputs(NamedTuple):
@@ -28,7 +43,6 @@ class DetectionOutputs(NamedTuple):
 class DetectionEvaluator:
     split: Split
     classes: Sequence[str]
-    max_detections: int
 
     def evaluate_batch(self, model: Detector, batch: Batch) -> DetectionOutputs:
         outputs = model.forward_batch(batch)
@@ -38,71 +52,98 @@ class DetectionEvaluator:
         return DetectionOutputs(by_index, float(sum(sums.values())), float(count))
 
     def result(self, outputs: list[DetectionOutputs]) -> Evaluation:
-        by_batch, loss_sums, loss_counts = zip(*outputs, strict=True)
-        found = {index: each for batch in by_batch for index, each in batch.items()}
-        scores = average_precision(self.split, self.classes, found, self.max_detections)
+        _, loss_sums, loss_counts = zip(*outputs, strict=True)
+        scores = average_precision(self.split, self.classes, detections_by_image(outputs))
         return scores._replace(loss=sum(loss_sums) / max(1.0, sum(loss_counts)))
 
 
+def detections_by_image(outputs: list[DetectionOutputs]) -> dict[int, Detections]:
+    return {image: found for batch in outputs for image, found in batch.detections.items()}
+
+
 def average_precision(
-    split: Split, classes: Sequence[str], found: Mapping[int, Detections], max_detections: int
+    split: Split, classes: Sequence[str], found: Mapping[int, Detections]
 ) -> Evaluation:
     """Compute AP over IoU 0.5 to 0.95, and AP50. Classes with no ground truth are left out."""
-    ground_truth, predictions = [], []
-    for image in range(len(split)):
-        for box, label, kind in zip(*(each.tolist() for each in split.objects(image)), strict=True):
-            target = _annotation(image, box, label) | {"iscrowd": int(kind == CROWD)}
-            if kind == DIFFICULT:
-                # VOC ignores every detection of a difficult box, but COCO one, so repeat the box.
-                overlaps = iou(found[image].boxes, torch.tensor(box))
-                hits = (found[image].labels == label) & (overlaps >= 0.5)
-                ground_truth += [target | {"area": _IGNORED_AREA}] * int(hits.sum())
-            else:
-                ground_truth.append(target)
-        for box, score, label in zip(*(column.tolist() for column in found[image]), strict=True):
-            predictions.append(_annotation(image, box, label) | {"score": score})
-
-    scorer = COCOeval_faster(
-        _as_coco(ground_truth, len(split), len(classes)),
-        _as_coco(predictions, len(split), len(classes)),
-        "bbox",
-        print_function=lambda *_: None,
-    )
-    scorer.params.areaRng, scorer.params.areaRngLbl = [_ALL_AREAS], ["all"]
-    scorer.params.maxDets = [max_detections]
-    scorer.evaluate()
-    scorer.accumulate()
-    precision = scorer.eval["precision"][..., 0, 0]  # (IoU thresholds, recall levels, classes)
-
+    matches = match_detections(split, found)
+    names = ("ap", "ap50")
     per_class = {
-        name: {"ap": float(curves.mean()), "ap50": float(curves[0].mean())}
-        for name, curves in zip(classes, np.moveaxis(precision, -1, 0), strict=True)
-        if curves.min() >= 0
+        classes[label]: {name: scores[name] for name in names}
+        for label, scores in class_metrics(matches).items()
     }
     metrics = {
-        metric: sum(scores[metric] for scores in per_class.values()) / max(1, len(per_class))
-        for metric in ("ap", "ap50")
+        name: sum(scores[name] for scores in per_class.values()) / max(1, len(per_class))
+        for name in names
     }
-    return Evaluation(metrics, per_class)
+    min_score = best_threshold(counts_by_threshold(matches, len(classes)))
+    return Evaluation(metrics, per_class, min_score=min_score)
 
 
-def _annotation(image: int, box: list[float], label: int) -> dict[str, Any]:
-    x0, y0, x1, y1 = box
+def class_metrics(matches: Matches, size: int = 0) -> dict[int, dict[str, float]]:
+    """AP, AP50 and AP75 by label, for the classes that have objects of this size."""
+    once_each = np.ones((1, matches.image_count), np.int64)
     return {
-        "image_id": image + 1,
-        "category_id": label + 1,
-        "bbox": [x0, y0, x1 - x0, y1 - y0],
-        "area": (x1 - x0) * (y1 - y0),
-        "iscrowd": 0,
+        label: {name: float(ap[0, at].mean()) for name, at in _AP_THRESHOLDS.items()}
+        for label, ap in _ap_by_class(matches, once_each, size).items()
     }
 
 
-def _as_coco(annotations: list[dict[str, Any]], images: int, classes: int) -> Any:
-    """Build a COCO dataset. Ids start at 1, since COCO's scorers use 0 for "unmatched"."""
-    return COCO(
-        {
-            "images": [{"id": number} for number in range(1, images + 1)],
-            "categories": [{"id": number} for number in range(1, classes + 1)],
-            "annotations": [each | {"id": number} for number, each in enumerate(annotations, 1)],
-        }
-    )
+def coco_metrics(matches: Matches) -> dict[str, float]:
+    """COCO's twelve figures, from matches at `AREA_RANGES`. A size with no object has none."""
+    precisions, recalls = {}, {}
+    for size, suffix in enumerate(AREA_RANGES):
+        if not (by_class := class_metrics(matches, size).values()):
+            continue
+        for name in ["ap"] if suffix else _AP_THRESHOLDS:
+            precisions[name + suffix] = float(np.mean([scores[name] for scores in by_class]))
+        for limit in _RECALL_LIMITS[-1:] if suffix else _RECALL_LIMITS:
+            recalls[f"ar{suffix or limit}"] = _average_recall(matches, size, limit)
+    return precisions | recalls
+
+
+def resampled_metrics(matches: Matches, weights: Ints) -> dict[str, Floats]:
+    """AP and AP50 in each of R resamples. `weights` (R, images) says how often it has each image.
+
+    They are NaN for a resample with no object.
+    """
+    by_class = np.stack(list(_ap_by_class(matches, weights, 0).values()))  # (classes, R, T)
+    mean = np.ma.masked_invalid(by_class).mean(axis=0).filled(np.nan)
+    return {name: mean[:, _AP_THRESHOLDS[name]].mean(axis=1) for name in ("ap", "ap50")}
+
+
+def _average_recall(matches: Matches, size: int, limit: int) -> float:
+    objects = matches.object_counts(0, size)
+    found = matches.is_hit[size].mean(axis=0) * (matches.ranks < limit)
+    hits = np.bincount(matches.labels, found, len(objects))[: len(objects)]
+    return float(np.mean(hits[objects > 0] / objects[objects > 0]))
+
+
+def _ap_by_class(matches: Matches, weights: Ints, size: int) -> dict[int, Floats]:
+    """Each class's (R, T) average precisions, with the images weighted by (R, images)."""
+    by_class, is_counted = {}, matches.is_counted[size]
+    for label in np.unique(matches.object_labels[is_counted]).tolist():
+        object_images = matches.object_images[is_counted & (matches.object_labels == label)]
+        rows = np.flatnonzero(matches.labels == label)
+        by_class[label] = _interpolated_ap(
+            weights[:, matches.images[rows]],
+            matches.is_hit[size][:, rows],
+            matches.is_ignored[size][:, rows],
+            weights[:, object_images].sum(axis=1, keepdims=True),
+        )
+    return by_class
+
+
+def _interpolated_ap(weights: Ints, is_hit: Mask, is_ignored: Mask, objects: Ints) -> Floats:
+    """(R, T) AP of one class, from (R, D) weights, (T, D) matches and (R, 1) object counts.
+
+    Interpolated precision only changes at a hit, so the curves are computed only there.
+    """
+    ranked, aps = weights.cumsum(axis=1), np.zeros((len(weights), len(IOU_THRESHOLDS)))
+    for at, (hit, ignored) in enumerate(zip(is_hit, is_ignored, strict=True)):
+        hits = weights[:, hit].cumsum(axis=1)
+        skipped = np.pad(weights[:, ignored].cumsum(axis=1), ((0, 0), (1, 0)))
+        precision = hits / (ranked[:, hit] - skipped[:, ignored.cumsum()[hit]]).clip(min=1)
+        precision = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
+        levels = np.searchsorted(_RECALL_LEVELS, hits / objects.clip(min=1), side="right")
+        aps[:, at] = (precision * np.diff(levels, prepend=0)).sum(axis=1) / len(_RECALL_LEVELS)
+    return np.where(objects > 0, aps, np.nan)

@@ -38,6 +38,8 @@ class Command:
         self._capsys = capsys
 
     def __call__(self, *arguments, status=0):
+        if arguments[:1] == ("eval",) and "plots=true" not in arguments:  # They take a second.
+            arguments += ("plots=false",)
         returned = main([str(argument) for argument in arguments])
         result = Result(returned, *self._capsys.readouterr())
         assert result.status == status, result.out + result.err

@@ -10,7 +10,12 @@ from pathlib import Path
 
 import torch
 
-from halfstep.engine.checkpoint.format import Checkpoint, DamagedFileError, read_checkpoint
+from halfstep.engine.checkpoint.format import (
+    Checkpoint,
+    DamagedFileError,
+    best_min_score,
+    read_checkpoint,
+)
 from halfstep.errors import InputError, bulleted
 from halfstep.files import PARTIAL_SUFFIX, atomic_write
 
@@ -93,6 +98,13 @@ class CheckpointFolder:
         except InputError:
             return None, {}
         return checkpoint["step"], checkpoint["progress"]["metrics"]
+
+    def read_min_score(self) -> float | None:
+        """What `min_score=best` means for this run, found without reading any tensors."""
+        for file in (self.best, self.last):
+            with suppress(InputError):
+                return best_min_score(read_checkpoint(file, verify=False))
+        return None
 
     def _stated_step(self, file: Path) -> int:
         """Find a checkpoint's step without reading or verifying its tensors."""

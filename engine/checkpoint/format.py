@@ -81,6 +81,13 @@ def check_format(content: Any, path: Path) -> Checkpoint:
     return dict(content)
 
 
+def best_min_score(checkpoint: Checkpoint) -> float | None:
+    """The score threshold with the best F1, if these very weights were evaluated."""
+    progress = checkpoint.get("progress", {})
+    is_evaluated = progress.get("evaluated_step") == checkpoint.get("step")
+    return progress.get("min_score") if is_evaluated else None
+
+
 def _verify(path: Path) -> None:
     """Check the archive's CRCs, since torch.load does not and would accept a flipped bit."""
     with zipfile.ZipFile(path) as archive:

@@ -17,6 +17,7 @@ from halfstep.engine.logging.callbacks import Callback
 from halfstep.engine.logging.metrics_log import MetricsLog
 from halfstep.engine.logging.time_estimate import TimeEstimate
 from halfstep.engine.logging.timings import WAITING
+from halfstep.engine.logging.titles import metric_title
 from halfstep.engine.progress import Plan, Progress
 from halfstep.engine.update import Outcome, Updater
 from halfstep.terminal import console
@@ -29,7 +30,6 @@ _SECONDS_TO_JUDGE, _MAX_WAITING = 10, 0.3
 _LINE_WIDTH = 100
 _ZERO_SCORE = 0.005
 _LEARNING_SCORE = 0.1
-METRIC_TITLES = {"ap": "AP", "ap50": "AP50", "top1": "top-1", "top5": "top-5", "knn_top1": "kNN"}
 
 
 class Reporter:
@@ -207,9 +207,7 @@ def describe_evaluation(evaluation: Evaluation) -> str:
 
 
 def format_metrics(metrics: dict[str, float]) -> str:
-    return "  ".join(
-        f"{METRIC_TITLES.get(name, name)} {value:.3f}" for name, value in metrics.items()
-    )
+    return "  ".join(f"{metric_title(name)} {value:.3f}" for name, value in metrics.items())
 
 
 def _class_table(per_class: dict[str, dict[str, float]]) -> Iterator[str]:

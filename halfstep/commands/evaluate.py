@@ -2,8 +2,10 @@
 
 import logging
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
+from halfstep.config.schema import as_yaml
 from halfstep.config.tools import EvalConfig, ModelRequest
 from halfstep.config.validation import with_values
 from halfstep.data.loader import load_batches
@@ -11,13 +13,14 @@ from halfstep.engine.checkpoint.run_files import make_report_folder
 from halfstep.engine.device import own_device_name
 from halfstep.engine.distributed.processes import is_launched, process_group
 from halfstep.engine.evaluation import collect_outputs, in_lockstep, is_scored, score_outputs
-from halfstep.engine.logging.reporter import describe_evaluation
 from halfstep.errors import InputError
 from halfstep.files import write_json
 from halfstep.inference.loading import load_model
 from halfstep.inference.prediction import non_finite_model
 from halfstep.tasks.base import Dataset, EvaluationData, LoadedModel
 from halfstep.training.launch import launch
+from halfstep.visualization.report import draw_plots, write_page, write_per_class
+from halfstep.visualization.scores import Analysis, Scores
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +34,8 @@ def evaluate(config: EvalConfig, request: ModelRequest) -> int:
     config = with_values(config, {"device": own_device_name(config.device)})
     with process_group() as processes:
         loaded = processes.run_on_all(lambda: load_model(config, request))
-        batches, evaluator, images = processes.run_on_all(lambda: _prepare(loaded, config, request))
+        split, data = processes.run_on_all(lambda: _prepare(loaded, config, request))
+        batches, evaluator, images, _ = data
         folder = processes.run_on_main(lambda: make_report_folder(config.run_dir, "eval"))
         precision = loaded.precision
         log.info(f"Scoring {loaded.weights.origin} on {images:,} images, in {precision.name}.")
@@ -40,20 +44,40 @@ def evaluate(config: EvalConfig, request: ModelRequest) -> int:
         with closing(stream):
             numbered = in_lockstep(stream, len(batches), processes)
             own = collect_outputs(loaded.model, evaluator, numbered, precision, loaded.config.seed)
-        evaluation, _ = score_outputs(own, evaluator, processes, precision.device)
+        evaluation, outputs = score_outputs(own, evaluator, processes, precision.device)
         if not is_scored(evaluation):
             error = non_finite_model(loaded)
             error.is_shown = processes.is_main
             raise error
-    log.info(describe_evaluation(evaluation))
     if processes.is_main:
-        scores = {"metrics": evaluation.metrics, "per_class": evaluation.per_class}
-        write_json(folder / "summary.json", {"status": "finished", "images": images, **scores})
-    log.info(f"Wrote {folder / 'summary.json'}")
+        analysis, step = data.analyse(outputs), (loaded.weights.checkpoint or {}).get("step")
+        subject = {"weights": loaded.weights.origin, "step": step, "split": split, "images": images}
+        scores = Scores.of(evaluation, analysis, **subject)
+        loss = "" if evaluation.loss is None else f"\nLoss {evaluation.loss:.3f}"
+        log.info(scores.describe() + loss)
+        summary = {"metrics": evaluation.metrics, "per_class": evaluation.per_class}
+        summary = {"status": "finished", "images": images, **summary, "report": scores.to_tree()}
+        write_json(folder / "summary.json", summary)
+        written = _write_results(folder, loaded, scores, analysis, plots=config.plots)
+        log.info(f"Wrote {folder / 'summary.json'}, and beside it {', '.join(written)}")
     return 0
 
 
-def _prepare(loaded: LoadedModel[Any], config: EvalConfig, request: ModelRequest) -> EvaluationData:
+def _write_results(
+    folder: Path, loaded: LoadedModel[Any], scores: Scores, analysis: Analysis, *, plots: bool
+) -> list[str]:
+    write_per_class(folder, scores)
+    for name, write in analysis.files.items():
+        write(folder / name)
+    if plots:
+        drawn, config = draw_plots(folder, analysis.plots), as_yaml(loaded.config.to_yaml_tree())
+        write_page(folder, f"Scored in {loaded.precision.name}.", scores, drawn, config)
+    return ["per_class.csv", *analysis.files, *(["plots/", "report.html"] if plots else [])]
+
+
+def _prepare(
+    loaded: LoadedModel[Any], config: EvalConfig, request: ModelRequest
+) -> tuple[str, EvaluationData]:
     # A run's own data is split as the run split it. Other data is taken as it is.
     names_other_data = {"data.root", "data.annotations"} & request.values.keys()
     has_only_val = loaded.config.data.is_own and not loaded.config.data.train
@@ -65,7 +89,8 @@ def _prepare(loaded: LoadedModel[Any], config: EvalConfig, request: ModelRequest
     dataset = task.read_dataset(loaded.config, to_train=to_train)
     for note in dataset.notes:
         log.warning(note)
-    return task.evaluation_data(loaded, dataset, _split(dataset, config.split), config.batch_size)
+    split = _split(dataset, config.split)
+    return split, task.evaluation_data(loaded, dataset, split, config.batch_size)
 
 
 def _split(dataset: Dataset, name: str | None) -> str:

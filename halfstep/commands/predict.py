@@ -16,7 +16,7 @@ from halfstep.engine.checkpoint.run_files import make_output_folder
 from halfstep.errors import InputError, RunError, bulleted, first_line, remedy_for
 from halfstep.files import user_path, write_text
 from halfstep.inference.loading import load_model
-from halfstep.inference.prediction import predict_images
+from halfstep.inference.prediction import predict_images, resolve_min_score
 from halfstep.inference.review import review_images
 from halfstep.tasks.base import LoadedModel, Prediction
 from halfstep.visualization.drawing import Label, draw_labels
@@ -30,12 +30,15 @@ def predict(config: PredictConfig, request: ModelRequest) -> int:
     """Unreadable images are named after the others' results are saved."""
     files = _find_images(config)
     loaded = review_images(load_model(config, request), files)
-    batches = predict_images(loaded, files, config.batch_size, config.min_score)
+    min_score = resolve_min_score(loaded, config.min_score)
+    batches = predict_images(loaded, files, config.batch_size, min_score)
     folder = make_output_folder(config.run_dir, "predict")
     log.info(
         f"Predicting on {len(files):,} images with {loaded.weights.origin}, in "
         f"{loaded.precision.name}."
     )
+    if config.min_score == "best":
+        log.info(f"min_score=best is {min_score}, which had the best F1 in validation.")
     rows, problems = [], []
     try:
         for name, found in batches:

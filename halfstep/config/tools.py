@@ -47,8 +47,8 @@ class RunsBatches(UsesModel):
 class PredictConfig(RunsBatches):
     source: Text
     """An image, a folder of images, or a quoted pattern such as 'photos/*.jpg'."""
-    min_score: Fraction | None = None
-    """The lowest score to report. Null: 0.25 for a detector, and only a classifier's top class."""
+    min_score: Fraction | Literal["best"] | None = None
+    """The lowest score to report, or best. Null: 0.25 for a detector; a classifier's top class."""
     draw: bool = True
     """Also save each image with its predictions drawn on it."""
 
@@ -60,6 +60,8 @@ class EvalConfig(RunsBatches):
     """Data loader workers per process."""
     devices: Devices = 1
     """How many processes to start on this machine, one per GPU. The images are split among them."""
+    plots: bool = True
+    """Draw the plots and report.html."""
 
 
 class ExportConfig(UsesModel):

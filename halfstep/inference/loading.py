@@ -12,7 +12,7 @@ from halfstep.config.schema import TrainConfig
 from halfstep.config.targets import restore_targets
 from halfstep.config.tools import ModelRequest, UsesModel
 from halfstep.config.validation import Tree, set_key, validate, with_values
-from halfstep.engine.checkpoint.format import Checkpoint
+from halfstep.engine.checkpoint.format import Checkpoint, best_min_score
 from halfstep.engine.checkpoint.weight_sources import Weights, find_weights, read_weights
 from halfstep.engine.contract import Model
 from halfstep.engine.device import choose_device, set_up_device, to_device
@@ -128,4 +128,7 @@ def _saved_config(
     _forget_replaced_data(tree["data"], request)
     for key, value in request.values.items():
         set_key(tree, key, value)
-    return validate(tree, TrainConfig), dict(checkpoint["data"])
+    metadata = dict(checkpoint["data"])
+    if min_score := best_min_score(checkpoint):
+        metadata["min_score"] = min_score  # An export carries it on from here.
+    return validate(tree, TrainConfig), metadata

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -32,6 +32,20 @@ def predict_images(
     pairs = list(images.items())
     batches = (dict(pairs[at : at + batch_size]) for at in range(0, len(pairs), batch_size))
     return (each for batch in batches for each in _predict(loaded, batch, min_score))
+
+
+def resolve_min_score(
+    loaded: LoadedModel[Any], min_score: float | Literal["best"] | None
+) -> float | None:
+    if min_score != "best":
+        return min_score
+    if "min_score" not in loaded.metadata:
+        raise InputError(
+            f"min_score=best: {loaded.weights.origin} holds no best threshold. Training saves one "
+            "with a detector's evaluated weights, once they find an object. Give a number; "
+            "`halfstep eval` prints a detector's best."
+        )
+    return float(loaded.metadata["min_score"])
 
 
 def prepare_image(loaded: LoadedModel[Any], image: Path | Image.Image) -> Batch:

@@ -17,6 +17,7 @@ from halfstep.engine.checkpoint.weight_sources import Weights
 from halfstep.engine.contract import Batch, Evaluator, Model
 from halfstep.engine.precision import Precision
 from halfstep.errors import InputError
+from halfstep.visualization.scores import Analysis
 
 # A checkpoint's `data`: `classes`, `train_images`, the dataset's `fingerprint`, and what the task
 # adds to prepare inputs as training did, such as a detector's `canvas`.
@@ -48,6 +49,7 @@ class EvaluationData(NamedTuple):
     batches: SizedBatches
     evaluator: Evaluator[Any]
     samples: int  # how many are scored
+    analyse: Callable[[list[Any]], Analysis] = lambda _outputs: Analysis()  # for a report
 
 
 class TaskData(NamedTuple):
@@ -149,8 +151,8 @@ class Task(ABC, Generic[DatasetT, ModelT]):
         """The file that a sample comes from, for messages."""
         return split.images.path(index) if hasattr(split, "images") else None
 
-    def plots(self, dataset: DatasetT, batch: LoadBatch, outputs: list[Any]) -> Plots:
-        """The report's plots, from a training batch and the last evaluation's outputs, if any."""
+    def plots(self, dataset: DatasetT, batch: LoadBatch) -> Plots:
+        """The plots of the training data. Those of the results come from `EvaluationData`."""
         return {}
 
     def input_metadata(self, config: TrainConfig, saved: Metadata, size: int | None) -> Metadata:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from halfstep.config.models import OwnSettings
 from halfstep.config.resolve import ResolvedConfig
 from halfstep.config.schema import TrainConfig
-from halfstep.data.dataset import ImageDataset
+from halfstep.data.dataset import ImageDataset, ImageSplit
 from halfstep.data.image_batches import StoredImages
 from halfstep.engine.contract import Batch
 from halfstep.errors import InputError
@@ -17,11 +18,12 @@ from halfstep.models.classifier import Classifier
 from halfstep.models.classifier.accuracy import AccuracyEvaluator
 from halfstep.models.classifier.base import ImageClassifier
 from halfstep.tasks import base
-from halfstep.tasks.base import EvaluationData, ExportSpec, LoadedModel, Plots, Prediction
+from halfstep.tasks.base import EvaluationData, ExportSpec, LoadedModel, Prediction
 from halfstep.tasks.datasets import match_classes, require_ground_truth
 from halfstep.tasks.images import ImageTask, centre_views, export_metadata, store
-from halfstep.tasks.own_evaluation import built_in_outputs, with_own_evaluation
+from halfstep.tasks.own_evaluation import with_own_evaluation
 from halfstep.tasks.user_model import build_user_model
+from halfstep.visualization.scores import Analysis
 
 Loaded = LoadedModel[ImageClassifier]
 
@@ -56,7 +58,8 @@ class ClassificationTask(ImageTask[ImageClassifier]):
         self, config: ResolvedConfig, classes: list[str], train: StoredImages, val: StoredImages
     ) -> EvaluationData:
         views = centre_views(config, [(val, range(len(val.split)))], config.batch_size)
-        return EvaluationData(views, AccuracyEvaluator(classes), len(val.split))
+        analyse = partial(_analyse, val.split, classes)
+        return EvaluationData(views, AccuracyEvaluator(classes), len(val.split), analyse)
 
     def evaluation_data(
         self, loaded: Loaded, dataset: ImageDataset, split: str, batch_size: int
@@ -68,12 +71,7 @@ class ClassificationTask(ImageTask[ImageClassifier]):
         stored = store(loaded.config, dataset, relabelled)
         views = centre_views(loaded.config, [(stored, known)], batch_size)
         evaluator = with_own_evaluation(loaded.model, AccuracyEvaluator(names))
-        return EvaluationData(views, evaluator, len(known))
-
-    def plots(self, dataset: ImageDataset, batch: base.LoadBatch, outputs: list[Any]) -> Plots:
-        from halfstep.visualization.task_plots import classification_plots  # a slow import
-
-        return classification_plots(dataset, batch, built_in_outputs(outputs))
+        return EvaluationData(views, evaluator, len(known), partial(_analyse, relabelled, names))
 
     def predict(
         self, loaded: Loaded, batch: Batch, min_score: float | None
@@ -94,3 +92,9 @@ class ClassificationTask(ImageTask[ImageClassifier]):
             outputs=["scores"],
             metadata=export_metadata(loaded.config),
         )
+
+
+def _analyse(split: ImageSplit, classes: list[str], outputs: list[Any]) -> Analysis:
+    from halfstep.tasks.analysis import analyse_classes  # a slow import
+
+    return analyse_classes(split, classes, outputs)

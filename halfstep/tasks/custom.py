@@ -84,7 +84,9 @@ class OwnModelTask(Task[SampleDataset, Model]):
         if isinstance(model, ModuleWithLoss):
             evaluator = LossEvaluator()
         batches = OrderedSamples(self._samples(model, dataset), batch_size)
-        return EvaluationData(batches, evaluator, len(dataset))
+        data = EvaluationData(batches, evaluator, len(dataset))
+        is_mean = isinstance(evaluator, MeanEvaluator)
+        return data._replace(analyse=MeanEvaluator.analyse) if is_mean else data
 
     def _samples(self, model: Model, dataset: Any, transform: Any = None) -> Samples:
         with_rows = isinstance(model, ModuleWithLoss)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -37,8 +38,9 @@ from halfstep.tasks.datasets import (
     require_ground_truth,
 )
 from halfstep.tasks.own_data import fresh_samples
-from halfstep.tasks.own_evaluation import built_in_outputs, with_own_evaluation
+from halfstep.tasks.own_evaluation import with_own_evaluation
 from halfstep.tasks.user_model import build_user_model
+from halfstep.visualization.scores import Analysis
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +117,7 @@ class DetectionTask(base.Task[DetectionDataset, Detector]):
             TrainingBatches(
                 augmenter, order, _multiscale_canvases(config.model, canvas), config.epochs
             ),
-            _evaluation_data(model, dataset.val, val, dataset.classes, order.batch_size),
+            _evaluation_data(model, dataset, dataset.val, val, order.batch_size),
             summary={
                 "data": f"{dataset.description}\n"
                 f"train {_counts(dataset.train)}; val {_counts(dataset.val)}",
@@ -134,17 +136,16 @@ class DetectionTask(base.Task[DetectionDataset, Detector]):
         if not loaded.config.data.is_generated:
             for warning in size_warnings([(known, images)], loaded.model.max_detections):
                 log.warning(warning)
-        return _evaluation_data(loaded.model, known, images, names, batch_size)
+        renamed = replace(dataset, classes=names)
+        return _evaluation_data(loaded.model, renamed, known, images, batch_size)
 
     def has_static_shapes(self, config: TrainConfig) -> bool:
         return DETECTORS.get(config.model.name) in (Yolo, Ssd)
 
-    def plots(self, dataset: DetectionDataset, batch: base.LoadBatch, outputs: list[Any]) -> Plots:
-        from halfstep.visualization.task_plots import (
-            detection_plots,  # matplotlib is slow to import.
-        )
+    def plots(self, dataset: DetectionDataset, batch: base.LoadBatch) -> Plots:
+        from halfstep.visualization.task_plots import draw_detection_batch  # a slow import
 
-        return detection_plots(dataset, batch, built_in_outputs(outputs))
+        return {"batch.jpg": partial(draw_detection_batch, batch, dataset.classes)}
 
     def input_metadata(self, config: TrainConfig, saved: Metadata, size: int | None) -> Metadata:
         canvas = Canvas(**saved["canvas"])
@@ -234,11 +235,16 @@ def _fit_images(dataset: DetectionDataset, canvas: Canvas) -> list[FittedImages]
 
 
 def _evaluation_data(
-    model: Detector, split: Split, images: FittedImages, classes: list[str], batch_size: int
+    model: Detector, dataset: DetectionDataset, split: Split, images: FittedImages, batch_size: int
 ) -> base.EvaluationData:
+    def analyse(outputs: list[Any]) -> Analysis:
+        from halfstep.tasks.analysis import analyse_detections  # a slow import
+
+        return analyse_detections(split, dataset.classes, dataset.coco_ids, outputs)
+
     batches = ValidationBatches(images, batch_size, split)
-    evaluator = DetectionEvaluator(split, classes, model.max_detections)
-    return base.EvaluationData(batches, with_own_evaluation(model, evaluator), len(split))
+    evaluator = with_own_evaluation(model, DetectionEvaluator(split, dataset.classes))
+    return base.EvaluationData(batches, evaluator, len(split), analyse)
 
 
 def _counts(split: Split) -> str:

@@ -1,6 +1,7 @@
 """What classification and MoCo share: square views of whole images, from class folders."""
 
 from abc import abstractmethod
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -94,6 +95,11 @@ class ImageTask(base.Task[ImageDataset, ModelT]):
 
     def has_static_shapes(self, config: TrainConfig) -> bool:
         return True
+
+    def plots(self, dataset: ImageDataset, batch: base.LoadBatch) -> base.Plots:
+        from halfstep.visualization.task_plots import draw_views  # a slow import
+
+        return {"batch.jpg": partial(draw_views, batch, dataset.classes)}
 
     def preprocess(self, loaded: LoadedModel[ModelT], image: ImageSource, sizes: Any) -> Batch:
         side = stored_side(sizes, image_size(loaded.config))

@@ -15,7 +15,8 @@ from halfstep.errors import InputError
 from halfstep.models.moco import Moco
 from halfstep.models.moco.monitor import FeatureMonitor
 from halfstep.tasks import base, images
-from halfstep.tasks.base import EvaluationData, ExportSpec, LoadedModel, Plots, TaskData
+from halfstep.tasks.base import EvaluationData, ExportSpec, LoadedModel, TaskData
+from halfstep.visualization.scores import Analysis
 
 _MAX_KNN_BANK = 50_000  # training images that vote in the kNN score
 _LONG_RUN_STEPS = 100_000
@@ -72,11 +73,6 @@ class MocoTask(images.ImageTask[Moco]):
         bank, queries = (images.store(loaded.config, dataset, each) for each in splits)
         return _knn_data(loaded.config, dataset.classes, bank, queries, batch_size)
 
-    def plots(self, dataset: ImageDataset, batch: base.LoadBatch, outputs: list[Any]) -> Plots:
-        from halfstep.visualization.task_plots import moco_plots  # matplotlib is slow to import.
-
-        return moco_plots(dataset, batch, outputs)
-
     def export_spec(self, loaded: LoadedModel[Moco]) -> ExportSpec:
         return ExportSpec(
             lambda pixels: (loaded.model.query.features(pixels),),
@@ -101,4 +97,10 @@ def _knn_data(
         count = len(bank.split)
         sources.append((bank, range(0, count, math.ceil(count / _MAX_KNN_BANK))))
     views = images.centre_views(config, sources, batch_size)
-    return EvaluationData(views, FeatureMonitor(classes), len(queries.split))
+
+    def analyse(outputs: list[Any]) -> Analysis:
+        from halfstep.tasks.analysis import analyse_features  # a slow import
+
+        return analyse_features((queries.split, bank.split), classes, outputs)
+
+    return EvaluationData(views, FeatureMonitor(classes), len(queries.split), analyse)

@@ -8,6 +8,8 @@ from torch.utils._pytree import tree_map_only
 
 from halfstep.engine.contract import Evaluation, Evaluator, Model
 from halfstep.errors import InputError
+from halfstep.models.bootstrap import intervals_of_means
+from halfstep.visualization.scores import Analysis
 
 
 def has_own_evaluation(model: Model) -> bool:
@@ -86,3 +88,12 @@ class MeanEvaluator:
             for name in by_batch[0]
         }
         return Evaluation(metrics or {"negative_loss": -loss}, {}, loss)
+
+    @staticmethod
+    def analyse(outputs: list[tuple[float, float, dict[str, Tensor]]]) -> Analysis:
+        """An interval for the main metric, which is the model's first."""
+        by_batch = [metrics for _, _, metrics in outputs]
+        main = {
+            name: torch.cat([each[name] for each in by_batch]) for name in list(by_batch[0])[:1]
+        }
+        return Analysis(intervals=intervals_of_means(main))

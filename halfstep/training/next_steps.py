@@ -38,6 +38,11 @@ def describe_end(setup: RunSetup, folder: RunFolder, plan: Plan, progress: Progr
         count = progress.evaluations_without_gain
         evaluations = "evaluation" if count == 1 else f"{count:,} evaluations"
         lines.append(f"Early stopping: the score has not improved in the last {evaluations}.")
+    has_peaked = is_finished and (progress.best_step or progress.step) < progress.step
+    if has_peaked and not plan.stops_early(progress):
+        lines.append("The score peaked before the end, so more epochs are unlikely to help.")
+    if min_score := folder.checkpoints.read_min_score():
+        lines.append(f"The score threshold with the best F1 is {min_score:g} (min_score=best).")
     if progress.skipped_updates:
         lines.append(f"Skipped updates: {progress.skipped_updates:,}. train.log says why.")
     if (folder.path / "report.html").exists():
@@ -53,12 +58,14 @@ def describe_end(setup: RunSetup, folder: RunFolder, plan: Plan, progress: Progr
         if task.can_predict:
             source = task.sample_path(setup.dataset.splits["val"], 0) or "YOUR_IMAGES"
             predict = f"predict {weights} {argument('source', source)}"
+            predict += " min_score=best" if min_score else ""
             commands.append(_command(config, predict, ["model"]))
         elif task.next_command:
             commands.append(_command(config, f"{task.next_command} {weights}", ["data"]))
         more = [] if plan.stops_early(progress) else [f"epochs={2 * config.epochs}"]
         more += ["early_stop.patience=null"] if plan.is_out_of_patience(progress) else []
-        commands.append(" ".join([resume_command(config, folder), *more]))
+        if not has_peaked:
+            commands.append(" ".join([resume_command(config, folder), *more]))
     events = argument("--logdir", folder.path / "tensorboard")
     commands.append(f"{_program('tensorboard')} {events}")
     return "\n".join([*lines, "Next:", *(f"  {command}" for command in commands)])

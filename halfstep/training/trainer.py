@@ -13,7 +13,6 @@ from halfstep.data.loader import load_batches
 from halfstep.engine.checkpoint.run_files import read_summary
 from halfstep.engine.checkpoint.run_folder import RunFolder
 from halfstep.engine.checkpoint.saver import CheckpointSaver
-from halfstep.engine.contract import Batch
 from halfstep.engine.device import peak_memory_gib
 from halfstep.engine.guest import is_guest
 from halfstep.engine.logging.callbacks import Callback, Result, Status
@@ -64,6 +63,8 @@ class Trainer:
                 self._record_failure(error)
                 raise
             details: dict[str, Any] = {"images_per_second": reporter.images_per_second}
+            if min_score := self.folder.checkpoints.read_min_score():
+                details["min_score"] = min_score
             if self.setup.config.profile:
                 details["seconds"] = self.updater.timings.breakdown()
                 trace = f"A trace for ui.perfetto.dev: {folder / 'trace.json'}"
@@ -133,18 +134,9 @@ class Trainer:
 
     def _report(self, loop: Loop, metrics_log: MetricsLog) -> None:
         # Imported here, so that matplotlib adds nothing to start-up or to training's memory.
-        from halfstep.visualization.report import write_report
+        from halfstep.training.final_report import write_final_report
 
-        def load_batch() -> Batch:
-            (batch,) = load_batches(
-                self.setup.data.training, range(1), workers=0, device=self.updater.device
-            )
-            return batch
-
-        steps = set(self.updater.freezer.unfreeze_steps().values())
-        unfreezes = sorted(step for step in steps if 0 < step <= self.progress.step)
-        plots = self.setup.task.plots(self.setup.dataset, load_batch, loop.outputs)
-        write_report(self.folder.path, plots, unfreezes, metrics_log)
+        write_final_report(self.setup, self.folder, loop, metrics_log)
 
     def _as_run(self, tree: Tree) -> Tree:
         """With the run's folder, and the micro-batch count that `accumulation=auto` has reached."""

@@ -1,23 +1,15 @@
 """Error analysis of validation outputs, in one form for detectors and classifiers."""
 
-import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from halfstep.data.dataset import NORMAL, Split
-from halfstep.models.boxes import iou
-from halfstep.models.detector import Detections
+from halfstep.data.dataset import Split
+from halfstep.models.box_matching import IOU_THRESHOLDS, UNMATCHED, Ints, Matches, overlaps
 from halfstep.visualization.drawing import Label
-
-_MAX_IMAGES = 1_000  # A larger detection set is sampled evenly, to keep plotting quick.
-_MATCH_IOU = 0.5
-_UNMATCHED = -1
 
 Curve = tuple[NDArray[np.float64], NDArray[np.float64]]  # recall, precision
 
@@ -31,33 +23,48 @@ class Mistakes(NamedTuple):
 
 
 def detection_mistakes(
-    split: Split, classes: Sequence[str], detections: Mapping[int, Detections]
+    split: Split, classes: Sequence[str], matches: Matches, min_score: float
 ) -> Mistakes:
-    """Count errors at the score threshold with the best F1, ignoring crowd and difficult boxes."""
-    images = sorted(detections)[:: math.ceil(len(detections) / _MAX_IMAGES)]
-    curves, threshold = _curves_and_threshold(split, {image: detections[image] for image in images})
-    background = len(classes)
+    """Count errors at IoU 0.5 and `min_score`, ignoring crowd and difficult boxes."""
+    is_hit, is_scored = matches.is_hit[0, 0], ~matches.is_ignored[0, 0]
+    curves = {
+        label: _curve(is_hit[is_scored & (matches.labels == label)], count)
+        for label, count in enumerate(matches.object_counts(len(classes)).tolist())
+        if count
+    }
+    kept = np.flatnonzero(matches.scores >= np.float32(min_score))
+    predictions: dict[int, list[Label]] = {image: [] for image in range(len(split))}
+    columns = (matches.images, matches.labels, matches.boxes, matches.scores)
+    for image, label, box, score in zip(*(each[kept].tolist() for each in columns), strict=True):
+        predictions[image].append(Label(classes[label], label, box, score))
+
+    background, kept = len(classes), kept[is_scored[kept]]
+    objects, missed = _with_wrong_classes(split, matches, kept)
+    actual = np.append(split.labels, background)[np.concatenate([objects, missed])]
+    predicted = np.concatenate([matches.labels[kept], np.full(len(missed), background)])
     confusion = np.zeros((background + 1, background + 1), np.int64)
-    predictions, errors = {}, {}
-    for image in images:
-        objects, is_kept = split.objects(image), detections[image].scores >= threshold
-        boxes, scores, labels = (column[is_kept] for column in detections[image])
-        rows = zip(boxes.tolist(), scores.tolist(), labels.tolist(), strict=True)
-        predictions[image] = [Label(classes[i], i, box, score) for box, score, i in rows]
-        # Matching ignores the class here, so that a wrong class shows as a confusion.
-        matches = _match(_ious(boxes, objects.boxes))
-        pairs = [
-            (background if match == _UNMATCHED else objects.labels[match], label)
-            for match, label in zip(matches, labels.tolist(), strict=True)
-            if match == _UNMATCHED or objects.kinds[match] == NORMAL
-        ]
-        missed = np.setdiff1d(np.flatnonzero(objects.kinds == NORMAL), matches)
-        pairs += [(label, background) for label in objects.labels[missed]]
-        for pair in pairs:
-            confusion[pair] += 1
-        errors[image] = float(sum(actual != predicted for actual, predicted in pairs))
-    condition = f"IoU {_MATCH_IOU}, score ≥ {threshold:.2f} (best F1)"
-    return Mistakes(predictions, errors, curves, confusion, condition)
+    np.add.at(confusion, (actual, predicted), 1)
+    images = np.concatenate([matches.images[kept], matches.object_images[missed]])
+    errors = dict(enumerate(np.bincount(images, actual != predicted, len(split)).tolist()))
+    return Mistakes(predictions, errors, curves, confusion, f"IoU 0.5, score ≥ {min_score:g}")
+
+
+def _with_wrong_classes(split: Split, matches: Matches, rows: Ints) -> tuple[Ints, Ints]:
+    """Each of these detections' object, or UNMATCHED; and the objects that none has found.
+
+    A false positive that lies on a missed object takes it, and so shows as a confusion.
+    """
+    objects, is_missed = matches.objects[rows], matches.is_counted[0].copy()
+    is_missed[objects[objects != UNMATCHED]] = False
+    for at in np.flatnonzero(objects == UNMATCHED):
+        start, end = split.offsets[matches.images[rows[at]] :][:2]
+        candidates = start + np.flatnonzero(is_missed[start:end])
+        theirs = split.all_objects.boxes[candidates].astype(np.float64)
+        ious = overlaps(matches.boxes[rows[at]], theirs)
+        if ious.max(initial=0) >= IOU_THRESHOLDS[0]:
+            objects[at] = candidates[ious.argmax()]
+            is_missed[objects[at]] = False
+    return objects, np.flatnonzero(is_missed)
 
 
 def classification_mistakes(
@@ -77,39 +84,6 @@ def classification_mistakes(
     predictions = {image: [Label(classes[i], i, None, score)] for image, i, score in top1}
     errors = dict(zip(predictions, (1 - (scores * is_correct).sum(dim=1)).tolist(), strict=True))
     return Mistakes(predictions, errors, curves, confusion, "the top-1 class")
-
-
-def _curves_and_threshold(
-    split: Split, detections: Mapping[int, Detections]
-) -> tuple[dict[int, Curve], float]:
-    """Return each class's precision-recall curve, and the score threshold with the best F1."""
-    rows, counts = [], Counter[int]()
-    for image, found in detections.items():
-        objects = split.objects(image)
-        counts.update(objects.labels[objects.kinds == NORMAL].tolist())
-        is_same_class = found.labels.numpy()[:, None] == objects.labels
-        matches = _match(_ious(found.boxes, objects.boxes) * is_same_class)
-        scored = zip(found.scores.tolist(), found.labels.tolist(), matches, strict=True)
-        for score, label, match in scored:
-            if match == _UNMATCHED or objects.kinds[match] == NORMAL:
-                rows.append((score, label, match != _UNMATCHED))
-    scores, labels, hits = np.array(sorted(rows, reverse=True), np.float64).reshape(-1, 3).T
-    curves = {label: _curve(hits[labels == label], counts[label]) for label in sorted(counts)}
-    f1 = 2 * hits.cumsum() / (np.arange(1, len(hits) + 1) + counts.total())
-    return curves, float(scores[f1.argmax()]) if hits.any() else 0.25
-
-
-def _ious(boxes: Tensor, ground_truth: NDArray[np.float32]) -> NDArray[np.float32]:
-    return iou(boxes[:, None], torch.from_numpy(ground_truth)).numpy()
-
-
-def _match(ious: NDArray[np.float32]) -> list[int]:
-    """Greedily give each row (a detection, best first) the unmatched column with the best IoU."""
-    matches = [_UNMATCHED] * len(ious)
-    for row in np.flatnonzero(ious.max(axis=1, initial=0) >= _MATCH_IOU):
-        if ious[row, column := int(ious[row].argmax())] >= _MATCH_IOU:
-            matches[row], ious[:, column] = column, 0
-    return matches
 
 
 def _curve(hits: NDArray[np.generic], positives: int) -> Curve:

@@ -42,8 +42,8 @@ class FeatureMonitor:
         return Embeddings(F.normalize(features, dim=1), projections, *origins)
 
     def result(self, outputs: list[Embeddings]) -> Evaluation:
-        features, projections, labels, sources, _ = map(torch.cat, zip(*outputs, strict=True))
-        in_bank, is_val = sources == 1, sources == 0
+        _, projections, labels, sources, _ = map(torch.cat, zip(*outputs, strict=True))
+        is_val = sources == 0
         # The spread is 1 for points spread evenly over the sphere, and 0 if they all coincide.
         deviations = projections[is_val].std(dim=0, correction=0)
         spread = deviations.mean().item() * math.sqrt(projections.shape[1])
@@ -51,9 +51,16 @@ class FeatureMonitor:
             log.warning("The features are nearly all alike. If that lasts, lower optimizer.lr.")
         if not self._classes:
             return Evaluation({"spread": spread}, {}, picks_best=False)
-        hits = nearest_class(features[is_val], features[in_bank], labels[in_bank]) == labels[is_val]
+        hits = knn_hits(outputs)
         per_class = by_class("knn_top1", hits, labels[is_val], self._classes)
         return Evaluation({"knn_top1": mean(hits), "spread": spread}, per_class)
+
+
+def knn_hits(outputs: list[Embeddings]) -> Tensor:
+    """For each validation image, whether its neighbours vote for its class."""
+    features, _, labels, sources, _ = map(torch.cat, zip(*outputs, strict=True))
+    in_bank, is_val = sources == 1, sources == 0
+    return nearest_class(features[is_val], features[in_bank], labels[in_bank]) == labels[is_val]
 
 
 def nearest_class(queries: Tensor, bank: Tensor, bank_labels: Tensor) -> Tensor:

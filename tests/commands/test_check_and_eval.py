@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from halfstep.class_names import match_names
+from tests.commands.test_scores import assert_pycocotools_agrees
 from tests.data.datasets import random_contents, write_dataset
 from tests.small_models import FAMILIES
 from tests.support import summary_of, write_images, write_voc
@@ -91,3 +92,7 @@ def test_darknets_own_score_on_real_images(halfstep, shared_data, precision):
         ),
     )
     assert summary_of("out")["metrics"]["ap50"] == pytest.approx(0.301, abs=0.015)
+    if precision == "fp32":  # In fp16, scores tie, and their order is then arbitrary.
+        assert_pycocotools_agrees(
+            "out", f"{shared_data}/coco158/annotations/instances_val2017.json"
+        )

@@ -51,7 +51,7 @@ ENABLING = {
 }
 TOOLS = {
     "check": ("data.root=voc",),
-    "eval": ("weights=trained",),
+    "eval": ("weights=trained", "plots=false"),
     "predict": ("weights=trained", "source=voc/JPEGImages/img0.jpg"),
     "export": ("weights=trained", "format=safetensors", "out=model.safetensors"),
     "compare": ("trained",),

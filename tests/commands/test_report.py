@@ -10,8 +10,11 @@ import torch
 
 from halfstep.data.batches import TrainingBatches
 from halfstep.data.shapes import generate_shapes
+from halfstep.models.box_matching import match_detections
 from halfstep.models.detector import Detections
-from halfstep.visualization.mistakes import detection_mistakes
+from halfstep.visualization.curves import draw_curves
+from halfstep.visualization.mistakes import Mistakes, detection_mistakes
+from halfstep.visualization.results import draw_confusion
 from tests.small_models import FAMILIES
 from tests.support import summary_of, tensorboard_steps, write_voc
 
@@ -35,7 +38,7 @@ class Page(HTMLParser):
 
 @pytest.mark.parametrize(
     ("family", "pictures"),
-    [("ssd", JUDGED), ("classifier", JUDGED), ("moco", {"curves", "batch", "neighbours"})],
+    [("ssd", JUDGED | {"f1"}), ("classifier", JUDGED), ("moco", {"curves", "batch", "neighbours"})],
 )
 def test_a_run_leaves_its_pictures_in_three_places(halfstep, family, pictures):
     assert (
@@ -47,6 +50,14 @@ def test_a_run_leaves_its_pictures_in_three_places(halfstep, family, pictures):
     assert [source[:11] for source in Page("run/report.html").sources] == ["data:image/"] * len(
         pictures
     )
+    report = summary_of("run")["report"]
+    main, score = next(iter(report["metrics"].items()))
+    assert report["intervals"][main][0] <= score <= report["intervals"][main][1]
+
+    keys = ("weights=run", "plots=true", "batch_size=4", "run_dir=out")
+    assert "Could not draw" not in halfstep("eval", *keys).out
+    assert len(Page("out/report.html").sources) == len(pictures - {"curves", "batch"})
+    assert Path("out/per_class.csv").read_text() == Path("run/per_class.csv").read_text()
 
 
 def test_a_class_name_stays_text(halfstep):
@@ -70,6 +81,27 @@ def test_a_failure_in_drawing_never_fails_a_run(halfstep, monkeypatch):
     assert len(Page("run/report.html").sources) == 3
 
 
+@pytest.fixture
+def figures(monkeypatch):
+    drawn = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda self, _: drawn.append(self))
+    return drawn
+
+
+def test_the_loss_scale_is_plotted_only_if_there_is_one(figures):
+    rows = [{"step": 1, "loss": 2.0, "val/ap": 0.1, "lr": 0.1, "loss_scale": 1.0}]
+    for has_loss_scale in (False, True):
+        draw_curves(rows, {}, has_loss_scale, None)
+        assert ("Loss scale" in [axes.get_title() for axes in figures[-1].axes]) == has_loss_scale
+
+
+def test_a_larger_count_is_shaded_darker(figures):
+    confusion = np.array([[39, 6], [5, 0]])
+    draw_confusion(["raccoon"], Mistakes({}, {}, {}, confusion, ""), None)
+    shades = figures[0].axes[0].images[0].get_array()
+    assert shades.argsort(axis=None).tolist() == confusion.argsort(axis=None).tolist()
+
+
 def test_the_confusion_counts_hits_misses_and_wrong_classes():
     dataset = generate_shapes(1, 6)
     found = {}
@@ -79,7 +111,9 @@ def test_the_confusion_counts_hits_misses_and_wrong_classes():
         found[image] = Detections(
             boxes[kept], torch.ones(len(boxes))[kept], ((labels + (image == 0)) % 3)[kept]
         )
-    mistakes = detection_mistakes(dataset.val, dataset.classes, found)
+    mistakes = detection_mistakes(
+        dataset.val, dataset.classes, match_detections(dataset.val, found), 0.5
+    )
     counts = np.diff(dataset.val.offsets)
     assert mistakes.confusion.trace() == counts[2:].sum()
     assert mistakes.confusion[:, -1].sum() == counts[1]

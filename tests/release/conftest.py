@@ -40,6 +40,7 @@ def workspace(release, tmp_path, monkeypatch):
     shutil.copytree(release.folder / "conf", folder / "conf")
     (folder / "inputs").symlink_to(release.folder / "inputs")
     monkeypatch.chdir(folder)
+    monkeypatch.setattr("halfstep.commands.evaluate.draw_plots", lambda *_: [])  # They are slow.
     yield
     for checkpoint in folder.glob("*/checkpoints/*.pt"):
         checkpoint.unlink()

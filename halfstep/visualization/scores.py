@@ -1,0 +1,119 @@
+"""One model's scores in full, for the console, per_class.csv, the report and summary.json."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from halfstep.engine.contract import Evaluation
+from halfstep.engine.logging.titles import metric_title
+from halfstep.terminal import table
+
+Writers = Mapping[str, Callable[[Path], None]]  # file name → the function that writes it
+Figures = dict[str, float]  # by metric; counts are ints
+
+ALL_CLASSES = "(all)"
+_EMPTY: Any = MappingProxyType({})
+
+
+class Analysis(NamedTuple):
+    """What a task adds to an evaluation for a report. It would slow each one during training."""
+
+    metrics: Mapping[str, float] = _EMPTY
+    per_class: Mapping[str, Figures] = _EMPTY
+    intervals: Mapping[str, tuple[float, float]] = _EMPTY  # 95%, by metric
+    plots: Writers = _EMPTY
+    files: Writers = _EMPTY  # for other tools; only `halfstep eval` writes them
+    note: str = ""  # how to read the table of classes
+
+
+@dataclass(frozen=True)
+class Scores:
+    weights: str  # the file that was scored, in words
+    step: int | None  # None unless the file is a checkpoint
+    split: str
+    images: int
+    metrics: Figures
+    intervals: dict[str, tuple[float, float]]
+    min_score: float | None
+    per_class: dict[str, Figures]
+    note: str
+
+    @classmethod
+    def of(cls, evaluation: Evaluation, analysis: Analysis, **subject: Any) -> "Scores":
+        """A model's own metric keeps its name, and does not get the built-in one's interval."""
+        own = evaluation.metrics
+        intervals = {
+            name: interval
+            for name, interval in analysis.intervals.items()
+            if name in own and abs(analysis.metrics.get(name, own[name]) - own[name]) < 1e-9
+        }
+        per_class = {
+            name: figures | analysis.per_class.get(name, {})
+            for name, figures in evaluation.per_class.items()
+        }
+        return cls(
+            **subject,
+            metrics=own | dict(analysis.metrics) | own,
+            intervals=intervals,
+            min_score=evaluation.min_score,
+            per_class=per_class,
+            note=analysis.note,
+        )
+
+    def to_tree(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "note"}
+
+    def heading(self) -> str:
+        return f"Scores of {self.weights} on {self.images:,} images (split {self.split})"
+
+    def describe(self) -> str:
+        """For the console."""
+        headline = "  ".join(" ".join(filter(None, row)) for row in self.headline())
+        lines = [f"{self.heading()}:", headline, *(table(rows, 0) for rows in self.other_tables())]
+        if self.per_class:
+            lines.append(table(self.class_table()))
+        return "\n".join(filter(None, [*lines, self.note]))
+
+    def headline(self) -> list[tuple[str, str, str]]:
+        """The title, value and interval of the main metric, and of any other with an interval."""
+        rows = []
+        for name in self._headline_names():
+            ends = " to ".join(map(_format, self.intervals.get(name, ())))
+            rows.append(
+                (metric_title(name), _format(self.metrics[name]), ends and f"(95%: {ends})")
+            )
+        return rows
+
+    def other_tables(self) -> list[list[list[str]]]:
+        """A table of titles above values, if any metric is not in the headline or by class."""
+        shown = {*self._headline_names(), *self._class_columns()}
+        rest = {name: value for name, value in self.metrics.items() if name not in shown}
+        return [[list(map(metric_title, rest)), list(map(_format, rest.values()))]] if rest else []
+
+    def class_table(self) -> list[list[str]]:
+        columns = self._class_columns()
+        return [["class", *map(metric_title, columns)], *self._rows(columns)]
+
+    def csv_rows(self) -> list[list[str]]:
+        """Every metric has a column, which is blank for a class unless it is scored by class."""
+        columns = list(dict.fromkeys([*self._class_columns(), *self.metrics]))
+        step = "" if self.step is None else str(self.step)
+        return [["class", *columns, "step"], *([*row, step] for row in self._rows(columns))]
+
+    def _headline_names(self) -> list[str]:
+        return [name for at, name in enumerate(self.metrics) if not at or name in self.intervals]
+
+    def _class_columns(self) -> list[str]:
+        return list(dict.fromkeys(name for figures in self.per_class.values() for name in figures))
+
+    def _rows(self, columns: list[str]) -> list[list[str]]:
+        return [
+            [name, *(_format(figures[each]) if each in figures else "" for each in columns)]
+            for name, figures in [(ALL_CLASSES, self.metrics), *self.per_class.items()]
+        ]
+
+
+def _format(value: float) -> str:
+    return str(value) if isinstance(value, int) else f"{value:.3f}"
