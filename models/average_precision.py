@@ -54,7 +54,9 @@ class DetectionEvaluator:
     def result(self, outputs: list[DetectionOutputs]) -> Evaluation:
         _, loss_sums, loss_counts = zip(*outputs, strict=True)
         scores = average_precision(self.split, self.classes, detections_by_image(outputs))
-        return scores._replace(loss=sum(loss_sums) / max(1.0, sum(loss_counts)))
+        has_loss = any(loss_sums + loss_counts)  # An ONNX file gives none.
+        loss = sum(loss_sums) / max(1.0, sum(loss_counts))
+        return scores._replace(loss=loss if has_loss else None)
 
 
 def detections_by_image(outputs: list[DetectionOutputs]) -> dict[int, Detections]:

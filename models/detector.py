@@ -14,7 +14,7 @@ from halfstep.data.colour import to_network_input
 from halfstep.engine.contract import Batch, Compiler, Losses, Model
 from halfstep.engine.finite import require_finite
 
-_CANDIDATES_PER_DETECTION = 30  # Bounds NMS's work while an untrained model scores everything.
+CANDIDATES_PER_DETECTION = 30  # Bounds NMS's work while an untrained model scores everything.
 _COMPILED_BOX_SLOTS = (64, 256)
 
 
@@ -88,7 +88,7 @@ class Detector(Model):
         has_area = (boxes[..., 2:] > boxes[..., :2]).all(dim=-1)
         scores = torch.where(has_area, scores, -1).flatten(1)
 
-        candidates = min(_CANDIDATES_PER_DETECTION * self.max_detections, scores.shape[1])
+        candidates = min(CANDIDATES_PER_DETECTION * self.max_detections, scores.shape[1])
         scores, indices = scores.topk(candidates, dim=1)
         rows = indices if boxes.shape[2] > 1 else indices // len(self.classes)
         boxes = boxes.flatten(1, 2).gather(1, rows[..., None].expand(-1, -1, 4))

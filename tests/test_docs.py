@@ -72,7 +72,7 @@ def test_the_commands_run(page, halfstep, users_files, monkeypatch):
     train = api.train
     monkeypatch.setattr(api, "train", lambda *keys: train(*keys, *SHORT))
     for code in blocks(page, "python"):
-        exec(code, {"__name__": "example"})
+        exec(code, {"__name__": "__main__"})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -99,10 +100,10 @@ def _from_checkpoint(path: Path, checkpoint: Checkpoint) -> Weights:
     kind = "ema" if "ema" in checkpoint else "model"
     note = ", EMA" if kind == "ema" else ""
     origin = f"{path} (step {checkpoint['step']:,}{note})"
-    return _with_metadata(origin, checkpoint[kind], checkpoint)
+    return with_metadata(origin, checkpoint[kind], checkpoint)
 
 
-def _with_metadata(origin: str, tensors: dict[str, Tensor], checkpoint: Checkpoint) -> Weights:
+def with_metadata(origin: str, tensors: dict[str, Tensor], checkpoint: Checkpoint) -> Weights:
     try:
         classes, settings = list(checkpoint["data"]["classes"]), dict(checkpoint["config"]["model"])
         return Weights(origin, tensors, classes, settings, checkpoint)
@@ -118,10 +119,23 @@ def _read_safetensors(path: Path) -> Weights:
         ours = (file.metadata() or {}).get(METADATA_KEY)
     if not ours:
         return Weights(str(path), tensors)
-    return _with_metadata(str(path), tensors, json.loads(ours))
+    return with_metadata(str(path), tensors, json.loads(ours))
+
+
+def is_onnx_file(path: Path) -> bool:
+    """An export may have any name. After its format's version, it says that torch wrote it."""
+    if path.is_file():
+        with suppress(OSError), path.open("rb") as file:
+            return path.suffix.lower() == ".onnx" or file.read(11)[2:] == b"\x12\x07pytorch"
+    return False
 
 
 def _read_file(path: Path) -> Weights:
+    if is_onnx_file(path):
+        raise InputError(
+            f"{path}: an ONNX file can only predict and be scored. Name its run, or an export with "
+            "format=safetensors."
+        )
     try:
         with path.open("rb") as file:
             start = file.read(64)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from halfstep.config.schema import as_yaml
+from halfstep.config.targets import WITHHELD
 from halfstep.config.tools import EvalConfig, ModelRequest
 from halfstep.config.validation import with_values
 from halfstep.data.loader import load_batches
@@ -82,7 +83,7 @@ def _prepare(
     names_other_data = {"data.root", "data.annotations"} & request.values.keys()
     has_only_val = loaded.config.data.is_own and not loaded.config.data.train
     is_own = bool(loaded.weights.checkpoint) and not (names_other_data or has_only_val)
-    if not is_own and loaded.config.data.is_generated:
+    if loaded.config.data.root == WITHHELD or (not is_own and loaded.config.data.is_generated):
         raise InputError("data.root is needed: the dataset to score the model on.")
     task = loaded.task
     to_train = is_own or task.evaluates_with_training_split

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from halfstep.config.tools import ExportConfig, ModelRequest
 from halfstep.engine.checkpoint.run_folder import belongs_to_a_run
+from halfstep.engine.checkpoint.weight_sources import is_onnx_file
 from halfstep.errors import InputError
 from halfstep.export.darknet import write_darknet
 from halfstep.export.onnx import write_onnx
@@ -26,11 +27,13 @@ def export(config: ExportConfig, request: ModelRequest) -> int:
         kind = "a folder" if out.is_dir() else "not a regular file"
         raise InputError(f"out={config.out}: is {kind}. Name a new file.")
     _refuse_to_overwrite(config, request, out)
+    if is_onnx_file(user_path(config.weights)):
+        raise InputError(f"weights={config.weights}: is ONNX already. Export from its run.")
     loaded = load_model(config.model_copy(update={"device": "cpu", "precision": "fp32"}), request)
     if any(tensor.isnan().any() for tensor in loaded.model.state_dict().values()):
         raise non_finite_model(loaded)
     out.parent.mkdir(parents=True, exist_ok=True)
-    outcome = _WRITERS[config.format](loaded, out)
+    outcome = _WRITERS[config.format](loaded, out, config)
     log.info(f"Exported {loaded.weights.origin} to {out}.\n{outcome}")
     return 0
 

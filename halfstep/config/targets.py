@@ -22,6 +22,7 @@ from halfstep.config.section import Section
 from halfstep.errors import InputError, first_line
 
 TARGET = "_target_"
+WITHHELD = "(withheld)"  # An export has this in place of a path that its run still needs.
 _HYDRA_KEYS = (TARGET, "_args_", "_convert_", "_partial_", "_recursive_")
 _OPTIMIZER = re.compile(r"(?:torch|timm)\.optim\.(?:([a-z_]+)\.)?([A-Z]\w*)", re.ASCII)
 

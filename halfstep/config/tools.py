@@ -1,7 +1,9 @@
 """The keys of the commands other than `train`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
+
+from pydantic import model_validator
 
 from halfstep.config.arguments import parse_arguments, parse_values
 from halfstep.config.datasets import DetectionData
@@ -22,6 +24,11 @@ from halfstep.errors import InputError
 from halfstep.files import user_path
 
 _BORROWED = ("model", "data", "experiment")
+_EXPORT_PRECISIONS = {
+    "onnx": ("fp32", "fp16"),
+    "safetensors": ("fp32", "fp16", "bf16"),
+    "darknet": ("fp32",),
+}
 
 
 class UsesModel(Section):
@@ -69,6 +76,21 @@ class ExportConfig(UsesModel):
     """onnx, darknet or safetensors."""
     out: Text
     """The file to write. darknet also writes a .cfg and a .names beside it."""
+    nms: bool = False
+    """onnx: a detector gives final boxes, scores and labels, after NMS."""
+    opencv: bool = False
+    """onnx: a form for OpenCV 4's dnn module, which takes one blobFromImage at a time."""
+
+    @model_validator(mode="after")
+    def _suits_the_format(self) -> Self:
+        for key in ("nms", "opencv"):
+            if getattr(self, key) and self.format != "onnx":
+                raise ValueError(f"{key}=true applies only to format=onnx")
+        if self.nms and self.opencv:
+            raise ValueError("OpenCV cannot run nms=true. Call cv2.dnn.NMSBoxesBatched instead")
+        if self.precision not in ("auto", *(held := _EXPORT_PRECISIONS[self.format])):
+            raise ValueError(f"precision: format={self.format} holds {' or '.join(held)}")
+        return self
 
 
 class CheckConfig(Section):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from halfstep.config.tools import ExportConfig
 from halfstep.errors import InputError
 from halfstep.export.checking import check_read_back
 from halfstep.files import atomic_write
@@ -18,7 +19,7 @@ from halfstep.tasks.detection import canvas_of
 from halfstep.text_files import read_text
 
 
-def write_darknet(loaded: LoadedModel[Any], out: Path) -> str:
+def write_darknet(loaded: LoadedModel[Any], out: Path, config: ExportConfig) -> str:
     model = as_yolo(loaded)
     cfg_file, names_file = out.with_suffix(".cfg"), out.with_suffix(".names")
     if out in (cfg_file, names_file):

@@ -5,22 +5,31 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from halfstep.config.datasets import has_boxes
 from halfstep.config.groups import compose_tree
 from halfstep.config.resume import read_saved_config
 from halfstep.config.schema import TrainConfig
-from halfstep.config.targets import restore_targets
+from halfstep.config.targets import WITHHELD, restore_targets
 from halfstep.config.tools import ModelRequest, UsesModel
-from halfstep.config.validation import Tree, set_key, validate, with_values
+from halfstep.config.validation import Tree, flatten, set_key, validate, with_values
 from halfstep.engine.checkpoint.format import Checkpoint, best_min_score
-from halfstep.engine.checkpoint.weight_sources import Weights, find_weights, read_weights
+from halfstep.engine.checkpoint.weight_sources import (
+    Weights,
+    find_weights,
+    is_onnx_file,
+    read_weights,
+    with_metadata,
+)
 from halfstep.engine.contract import Model
 from halfstep.engine.device import choose_device, set_up_device, to_device
 from halfstep.engine.keep_fp32 import keep_in_fp32
 from halfstep.engine.precision import Precision, choose_precision
 from halfstep.errors import InputError
+from halfstep.inference.onnx_files import read_onnx
 from halfstep.models.yolo.weights_file import is_darknet_file
-from halfstep.tasks import task_for
+from halfstep.tasks import exported_task, task_for
 from halfstep.tasks.base import LoadedModel, Metadata
 from halfstep.tasks.detection import as_trained
 from halfstep.tasks.initial_weights import (
@@ -38,6 +47,8 @@ log = logging.getLogger(__name__)
 def load_model(options: UsesModel, request: ModelRequest) -> LoadedModel[Any]:
     source = options.weights
     path = None if is_published_name(source) else find_weights(source)
+    if path and is_onnx_file(path):
+        return _load_onnx(options, request, path)
     weights = read_weights(source, path) if path and not is_darknet_file(path) else None
     if weights and weights.checkpoint:
         config, metadata = _saved_config(source, weights.checkpoint, request)
@@ -45,6 +56,9 @@ def load_model(options: UsesModel, request: ModelRequest) -> LoadedModel[Any]:
         config, metadata, weights = _read_foreign_model(source, path, request)
     config = with_values(config, {"image_size": options.image_size or config.image_size})
     task = task_for(config)
+    for key, value in flatten({"model": config.model.to_tree()}):
+        if WITHHELD in str(value):
+            raise InputError(f"{key} is needed, since an export holds no paths. Give it again.")
     metadata = task.input_metadata(config, metadata, options.image_size)
 
     model = task.build_model(config, metadata["classes"])
@@ -61,6 +75,34 @@ def load_model(options: UsesModel, request: ModelRequest) -> LoadedModel[Any]:
         keep_in_fp32(model, config.precision.keep_fp32, device)
     precision = Precision(choose_precision(options.precision, device), device)
     return LoadedModel(task, model, config, metadata, weights, precision)
+
+
+def _load_onnx(options: UsesModel, request: ModelRequest, path: Path) -> LoadedModel[Any]:
+    """The file holds the network, so a user's own model needs no code."""
+    source = options.weights
+    network, run = read_onnx(source, path.read_bytes())
+    weights = with_metadata(source, {}, run)
+    config, metadata = _saved_config(source, run, request)
+    precision = Precision("fp32", torch.device("cpu"))  # onnxruntime casts, not autocast.
+    precision.name = network.metadata.get("precision", "fp32")
+
+    adjustable = () if "labels" in network.outputs else ("model.nms_iou", "model.max_detections")
+    fixed = [key for key in request.values if key.startswith("model.") and key not in adjustable]
+    fixed += ["image_size"] if options.image_size not in (None, config.image_size) else []
+    fixed += ["precision"] if options.precision not in ("auto", precision.name) else []
+    if fixed:
+        raise InputError(
+            f"{fixed[0]}: is fixed in {source}. Leave it out, or export again with it."
+        )
+    if options.device not in ("auto", "cpu"):
+        raise InputError(f"device={options.device}: an ONNX file is run on the CPU. Leave it out.")
+
+    task = exported_task(config)
+    metadata = task.input_metadata(config, metadata, None)
+    limits = network.metadata.get("postprocessing", {})
+    limits |= {k: getattr(config.model, k) for k in limits if f"model.{k}" in request.values}
+    model = task.exported_model(network, config, metadata["classes"], **limits)
+    return LoadedModel(task, model.eval(), config, metadata, weights, precision)
 
 
 def _fill(model: Model, weights: Weights, config: TrainConfig, classes: list[str]) -> bool:
@@ -106,6 +148,8 @@ def _read_foreign_model(
 def _forget_replaced_data(data: Tree, request: ModelRequest) -> None:
     """Typed files replace the run's own datasets, and typed datasets replace its files."""
     typed = {key.split(".")[1] for key in request.values if key.startswith("data.")}
+    if data.get("root") == WITHHELD and (typed & {"annotations"} or "data" in request.typed):
+        data["root"] = None
     if typed & {"root", "annotations"} and "data" not in request.typed:
         data.update(train=None, val=None)
     elif typed & {"train", "val"} and not (data.get("train") or data.get("val")):
@@ -125,6 +169,10 @@ def _saved_config(
     if "data" in request.typed and request.groups["data"].get("name") != tree["data"]["name"]:
         tree["data"] = copy.deepcopy(request.groups["data"])
     restore_targets(tree, request.groups)
+    saved = dict(flatten(tree))
+    for key, value in flatten(dict(request.groups)):
+        if key.startswith("model.") and WITHHELD in str(saved.get(key)):
+            set_key(tree, key, value)
     _forget_replaced_data(tree["data"], request)
     for key, value in request.values.items():
         set_key(tree, key, value)

@@ -31,6 +31,13 @@ def task_for(config: TrainConfig) -> Task[Any, Any]:
     kind = kind_of_model(cast(OwnSettings, config.model))
     if kind is Model:
         return OwnModelTask()
+    return exported_task(config)
+
+
+def exported_task(config: TrainConfig) -> Task[Any, Any]:
+    """The task of a model that could be exported to ONNX, found without importing a user's code."""
+    if config.model.name in TASKS:
+        return TASKS[config.model.name]
     return DetectionTask() if config.data.kind == "detection" else ClassificationTask()
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from halfstep.config.models import OwnSettings
 from halfstep.config.resolve import ResolvedConfig
@@ -20,6 +21,7 @@ from halfstep.models.classifier.base import ImageClassifier
 from halfstep.tasks import base
 from halfstep.tasks.base import EvaluationData, ExportSpec, LoadedModel, Prediction
 from halfstep.tasks.datasets import match_classes, require_ground_truth
+from halfstep.tasks.exported_models import ExportedClassifier
 from halfstep.tasks.images import ImageTask, centre_views, export_metadata, store
 from halfstep.tasks.own_evaluation import with_own_evaluation
 from halfstep.tasks.user_model import build_user_model
@@ -85,6 +87,11 @@ class ClassificationTask(ImageTask[ImageClassifier]):
             [Prediction(classes[at], p) for p, at in zip(*row, strict=True) if p >= min_score]
             for row in zip(scores.tolist(), labels.tolist(), strict=True)
         ]
+
+    def exported_model(
+        self, network: nn.Module, config: TrainConfig, classes: Sequence[str], **postprocessing: Any
+    ) -> ExportedClassifier:
+        return ExportedClassifier(network, classes, getattr(config.model, "label_smoothing", 0))
 
     def export_spec(self, loaded: Loaded) -> ExportSpec:
         return ExportSpec(

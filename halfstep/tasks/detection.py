@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, cast
 
 import torch
+from torch import nn
 
 from halfstep.config.datasets import DetectionData
 from halfstep.config.models import DarknetSettings, ModelSettings, OwnSettings
@@ -37,6 +38,7 @@ from halfstep.tasks.datasets import (
     read_detection_dataset,
     require_ground_truth,
 )
+from halfstep.tasks.exported_models import ExportedDetector
 from halfstep.tasks.own_data import fresh_samples
 from halfstep.tasks.own_evaluation import with_own_evaluation
 from halfstep.tasks.user_model import build_user_model
@@ -168,6 +170,11 @@ class DetectionTask(base.Task[DetectionDataset, Detector]):
             [Prediction(classes[label], score, tuple(box)) for box, score, label in rows]
             for rows in by_image
         ]
+
+    def exported_model(
+        self, network: nn.Module, config: TrainConfig, classes: Sequence[str], **postprocessing: Any
+    ) -> ExportedDetector:
+        return ExportedDetector(network, classes, **postprocessing)
 
     def export_spec(self, loaded: LoadedModel[Detector]) -> base.ExportSpec:
         model, canvas = loaded.model, canvas_of(loaded)

@@ -16,6 +16,7 @@ from halfstep.models.moco import Moco
 from halfstep.models.moco.monitor import FeatureMonitor
 from halfstep.tasks import base, images
 from halfstep.tasks.base import EvaluationData, ExportSpec, LoadedModel, TaskData
+from halfstep.tasks.exported_models import ExportedMoco
 from halfstep.visualization.scores import Analysis
 
 _MAX_KNN_BANK = 50_000  # training images that vote in the kNN score
@@ -72,6 +73,11 @@ class MocoTask(images.ImageTask[Moco]):
         splits = (dataset.train, dataset.splits[split])
         bank, queries = (images.store(loaded.config, dataset, each) for each in splits)
         return _knn_data(loaded.config, dataset.classes, bank, queries, batch_size)
+
+    def exported_model(
+        self, network: nn.Module, config: TrainConfig, classes: Sequence[str], **postprocessing: Any
+    ) -> ExportedMoco:
+        return ExportedMoco(network)
 
     def export_spec(self, loaded: LoadedModel[Moco]) -> ExportSpec:
         return ExportSpec(

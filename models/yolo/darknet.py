@@ -59,8 +59,9 @@ class Sum(nn.Module):
 
     def forward(self, total: Tensor, *others: Tensor) -> Tensor:
         for other in others:
-            missing = total.shape[1] - other.shape[1]  # Negative padding cuts channels off.
-            total = total + (F.pad(other, (0, 0, 0, 0, 0, missing)) if missing else other)
+            if (missing := total.shape[1] - other.shape[1]) > 0:
+                other = F.pad(other, (0, 0, 0, 0, 0, missing))
+            total = total + (other[:, :missing] if missing < 0 else other)
         output: Tensor = self.activation(total)
         return output
 

@@ -13,7 +13,7 @@ from torchvision.models import resnet18
 from halfstep.config.tools import ModelRequest, UsesModel
 from halfstep.inference.loading import load_model
 from tests.small_models import FAMILIES
-from tests.support import REPOSITORY, assert_identical, checkpoint_of, write_voc
+from tests.support import REPOSITORY, assert_identical, checkpoint_of, summary_of, write_voc
 
 
 def predictions(halfstep, weights, *keys):
@@ -118,6 +118,10 @@ def test_onnx(halfstep, family):
     assert session.get_inputs()[0].shape[1:] == [
         metadata["preprocessing"][side] for side in ("height", "width")
     ] + [3]
+    if family == "moco":
+        halfstep("eval", "weights=net.onnx", "run_dir=scores")
+        best = summary_of("run")["best_metrics"]
+        assert summary_of("scores")["metrics"]["knn_top1"] == best["knn_top1"]
 
 
 def test_an_export_that_differs_is_not_kept(halfstep, monkeypatch):

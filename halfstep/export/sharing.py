@@ -1,0 +1,43 @@
+"""What an export says about its run: enough to load it, and none of the user's paths."""
+
+import os
+from typing import Any
+
+from halfstep import __version__
+from halfstep.config.datasets import BUILT_IN_DATA
+from halfstep.config.targets import WITHHELD
+from halfstep.tasks.base import LoadedModel
+
+_PATH_KEYS = {
+    "": ("weights", "resume", "run_dir"),
+    "model": ("cfg", "names"),
+    "data": ("root", "images", "annotations", "names", "train", "val", "transform"),
+}
+_TRAINING_ONLY = ("callbacks", "logger")
+_WITH_OWN_KEYS = ("model", "optimizer", "schedule")
+
+
+def describe_run(loaded: LoadedModel[Any]) -> dict[str, Any]:
+    tree, data = loaded.config.to_saved_tree(), loaded.config.data
+    for name, keys in _PATH_KEYS.items():
+        section = tree[name] if name else tree
+        section.update(dict.fromkeys(section.keys() & keys))
+    for name in _TRAINING_ONLY:
+        del tree[name]
+    for name in _WITH_OWN_KEYS:
+        for key in getattr(loaded.config, name).model_extra or ():
+            tree[name][key] = _without_paths(tree[name][key])
+    if data.name not in BUILT_IN_DATA:
+        tree["data"]["name"] = data.kind
+    if tree["data"]["name"] == data.kind and not data.is_generated:
+        tree["data"]["root"] = WITHHELD  # Null would mean the generated data.
+    return {"halfstep": __version__, "config": tree, "data": loaded.metadata}
+
+
+def _without_paths(value: Any) -> Any:
+    """A user's own keys have no schema, so a path is known by its looks."""
+    if isinstance(value, dict):
+        return {name: _without_paths(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_paths, value))
+    return WITHHELD if isinstance(value, str) and ("/" in value or os.sep in value) else value

@@ -1,0 +1,77 @@
+"""An export can be handed on: it is small if asked, readable, and holds no path."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+import halfstep as api
+from tests.support import REPOSITORY, summary_of, write_images, write_voc
+
+
+@pytest.fixture
+def private(halfstep):
+    (folder := Path("private_folder").absolute()).mkdir()
+    umask = os.umask(0o027)
+    yield folder
+    os.umask(umask)
+
+
+def share(halfstep, run, out, *keys):
+    halfstep("export", f"weights={run}", f"format={Path(out).suffix[1:]}", f"out={out}", *keys)
+    content = Path(out).read_bytes()
+    assert b"private_folder" not in content
+    assert str(REPOSITORY).encode() not in content
+    assert Path(out).stat().st_mode & 0o777 == 0o640
+    return len(content)
+
+
+def test_a_darknet_run_on_files(halfstep, private):
+    shutil.copy(REPOSITORY / "tests" / "fixtures" / "every_layer.cfg", private / "mine.cfg")
+    data, run = f"data.root={write_voc(private / 'voc')}", private / "run"
+    keys = ("model=darknet", f"model.cfg={private}/mine.cfg", data, "batch_size=4", "epochs=1")
+    halfstep("train", *keys, "plots=false", f"run_dir={run}")
+    share(halfstep, run, "net.onnx", "opencv=true")
+    share(halfstep, run, "net.safetensors")
+    share(halfstep, run, "half.safetensors", "precision=fp16")
+    full, half = load_file("net.safetensors"), load_file("half.safetensors")
+    expected = {name: each.half() if each.ndim > 1 else each for name, each in full.items()}
+    torch.testing.assert_close(half, expected, rtol=0, atol=0)
+
+    assert "data.root is needed" in halfstep("eval", "weights=half.safetensors", status=2).err
+    halfstep("eval", "weights=half.safetensors", data)
+    halfstep("train", "weights=half.safetensors", *keys[2:], "plots=false", "stop_after=1")
+
+
+class Tied(api.ImageClassifier):
+    def __init__(self, classes, files):
+        super().__init__(classes)
+        assert Path(files["table"]).exists()
+        self.head = self.again = nn.Linear(3, len(classes))
+
+    def forward(self, images):
+        return self.head(images.mean(dim=(2, 3)))
+
+
+def test_own_parts_with_paths_among_their_keys(halfstep, private):
+    write_images(private / "pets", {"cat": 3, "dog": 3})
+    for name, text in {
+        "model/tied": f"name: tied\n_target_: {__name__}.Tied\nfiles: {{table: '{private}'}}",
+        "data/pets": "name: pets\ntrain: {_target_: torchvision.datasets.ImageFolder, "
+        f"root: '{private}/pets'}}",
+    }.items():
+        Path("conf", name).parent.mkdir(parents=True)
+        Path("conf", f"{name}.yaml").write_text(text)
+    named = ("model=tied", "data=pets")
+    halfstep("train", *named, "epochs=1", "plots=false", "run_dir=run")
+    for out, keys in (("net.safetensors", named), ("net.onnx", named[1:])):
+        share(halfstep, "run", out, "model=tied")
+        halfstep("eval", f"weights={out}", *keys, f"run_dir=scores/{out}")
+        top1 = summary_of(f"scores/{out}")["metrics"]["top1"]
+        assert top1 == summary_of("run")["best_metrics"]["top1"]
+    typed = ("weights=net.safetensors", f"model._target_={__name__}.Tied")
+    assert "model.files.table is needed" in halfstep("eval", *typed, status=2).err
