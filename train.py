@@ -1,5 +1,7 @@
 """Train a model: `python train.py model=yolov3 precision=fp16`. See `python train.py --help`."""
 
+# Hydra's shell completion serves only scripts that hold the words @hydra.main, as this now does.
+
 import sys
 
 from halfstep.cli import main

@@ -47,3 +47,5 @@ early_stop:
   patience: null
   min_delta: 0
 callbacks: {}
+tags: []
+notes: null

@@ -6,11 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, cast
 
+from hydra.core.global_hydra import GlobalHydra
 from PIL import Image
 from torch import nn
 
 from halfstep.config.arguments import parse_arguments
-from halfstep.config.request import TrainRequest, read_fit_request, read_request
+from halfstep.config.fit_request import read_fit_request
+from halfstep.config.hydra_job import read_job
+from halfstep.config.request import TrainRequest
 from halfstep.config.tools import UsesModel, read_tool_config
 from halfstep.data.collation import CollateFn
 from halfstep.data.sample_batches import check_map_style
@@ -27,6 +30,7 @@ from halfstep.tasks.custom import CustomTask, SampleDataset
 from halfstep.tasks.plain_module import LossFn, ModuleWithLoss
 from halfstep.tasks.user_model import check_layers
 from halfstep.terminal import messages_on_console
+from halfstep.training.model_choice import model_name
 from halfstep.training.run import RunResult, run_training
 from halfstep.verification.copies import copy_of, never_run
 from halfstep.verification.results import Verification
@@ -73,7 +77,13 @@ class Predictor:
 def train(*overrides: str) -> Result:
     """Train as `halfstep train` does: `train("model=ssd", "precision=fp16")`."""
     with messages_on_console():
-        return _result(run_training(read_request(parse_arguments(overrides))))
+        # A calling Hydra app's conf/config.yaml is that app's own.
+        job = read_job(
+            parse_arguments(overrides), reads_own_root=not GlobalHydra().is_initialized()
+        )
+        if job is None:
+            raise InputError("train starts one run. For a sweep, use the command halfstep train.")
+        return _result(job.run(run_training, model_name))
 
 
 @as_guest()

@@ -8,12 +8,10 @@ from typing import Any, NamedTuple
 
 from halfstep import __version__
 from halfstep.children import exit_with_parent
-from halfstep.config.arguments import parse_arguments
+from halfstep.config.arguments import SHOWING_FLAGS, parse_arguments
 from halfstep.config.help import describe_command
-from halfstep.config.request import read_request
 from halfstep.config.schema import TrainConfig
 from halfstep.config.section import Section
-from halfstep.config.sweeps import read_sweep
 from halfstep.config.tools import (
     CheckConfig,
     CompareConfig,
@@ -44,21 +42,40 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _dispatch(arguments: Sequence[str]) -> int:
     name, *rest = arguments or ["--help"]
-    if name in ("-h", "--help", "--version"):
-        console.print(f"halfstep {__version__}" if name == "--version" else _usage())
+    if name in ("-h", "--help") or "--version" in arguments:
+        console.print(f"halfstep {__version__}" if "--version" in arguments else _usage())
         return 0
+    if name in ("-sc", "--shell-completion", "--hydra-help"):  # A shell gives no command.
+        name, rest = "train", list(arguments)
     if name not in _COMMANDS:
         raise InputError(f"'{name}' is not a command.{did_you_mean(name, _COMMANDS)}\n\n{_usage()}")
     command = _COMMANDS[name]
     if {"-h", "--help"} & set(rest):
         console.print(describe_command(name, command.schema))
         return 0
-    if name == "train" and _MULTIRUN & set(rest):
-        command, rest = _SWEEP, [each for each in rest if each not in _MULTIRUN]
     # The arguments are checked before the command imports torch, so a typo is answered at once.
-    checked = command.read(rest)
-    module = import_module(f"halfstep.commands.{command.function}")
-    return int(getattr(module, command.function)(*checked))
+    return _train(rest) if name == "train" else _call(command.function, *command.read(rest))
+
+
+def _train(arguments: Sequence[str]) -> int:
+    # These import Hydra, which `--help` does not need.
+    from halfstep.config.hydra_job import HydraJob, read_job
+    from halfstep.config.request import TrainRequest
+    from halfstep.config.showing import show
+    from halfstep.config.sweeps import read_sweep
+
+    if request := TrainRequest.from_environment():
+        return _call("train", HydraJob(request))
+    typed = parse_arguments(arguments)
+    if typed.keys() & SHOWING_FLAGS:
+        show(typed, _COMMANDS)
+        return 0
+    job = read_job(typed)
+    return _call("train", job) if job else _call("sweep", read_sweep(typed))
+
+
+def _call(function: str, *checked: Any) -> int:
+    return int(getattr(import_module(f"halfstep.commands.{function}"), function)(*checked))
 
 
 class _Command(NamedTuple):
@@ -75,6 +92,8 @@ def _using_a_model(function: str, purpose: str, schema: type[Section]) -> _Comma
 
 
 def _read_training(typed: Sequence[str]) -> tuple[Any, ...]:
+    from halfstep.config.request import read_request
+
     return (read_request(parse_arguments(typed)),)
 
 
@@ -98,8 +117,6 @@ _COMMANDS = {
     ),
     "compare": _Command("compare", "Set runs side by side", CompareConfig, read_compare_arguments),
 }
-_MULTIRUN = {"-m", "--multirun"}
-_SWEEP = _Command("sweep", "", TrainConfig, lambda typed: (read_sweep(parse_arguments(typed)),))
 
 
 def _usage() -> str:

@@ -62,6 +62,13 @@ class _ConsoleHandler(logging.Handler):
         console.print(self.format(record), style=style)
 
 
+class _RootHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if (root := logging.getLogger()).isEnabledFor(record.levelno):
+            text = {"msg": printable(record.getMessage()), "args": None}
+            root.handle(logging.makeLogRecord(vars(record) | text))
+
+
 @contextmanager
 def logging_to(handler: logging.Handler) -> Iterator[None]:
     """Send the package's log to `handler` within the block, then close the handler."""
@@ -89,6 +96,21 @@ def messages_on_console() -> Iterator[None]:
             _set_encoding_errors(sys.stdout, "backslashreplace")
         yield
     stderr.flush()  # A library's unwritten warning would make Python exit with status 120.
+
+
+@contextmanager
+def console_replaced_by_root_logger() -> Iterator[None]:
+    """Within the block, the root logger's handlers show what the console would."""
+    logger = logging.getLogger("halfstep")
+    consoles = [each for each in logger.handlers if isinstance(each, _ConsoleHandler)]
+    for each in consoles:
+        logger.removeHandler(each)
+    try:
+        with logging_to(_RootHandler()):
+            yield
+    finally:
+        for each in consoles:
+            logger.addHandler(each)
 
 
 def _set_encoding_errors(stream: io.TextIOWrapper, errors: str | None) -> None:

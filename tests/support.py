@@ -24,6 +24,12 @@ TINY_RUN = (
     *("model=yolov3_tiny", "image_size=64", "batch_size=4", "epochs=3", "device=cpu"),
     *("data.generated.train_images=11", "data.generated.val_images=4", "plots=false"),
 )
+# One step of a narrow classifier, for tests of what surrounds training.
+SMALLEST_RUN = (
+    *("model=classifier", "model.width=2", "image_size=16", "batch_size=8", "epochs=1"),
+    *("data.generated.train_images=8", "data.generated.val_images=8", "device=cpu"),
+    *("evaluate_at_start=false", "plots=false"),
+)
 _TIMINGS = ("images_per_second", "peak_memory_gib")
 
 
@@ -158,6 +164,12 @@ def write_options(options):
     for name, keys in options.items():
         (file := Path("conf", f"{name}.yaml")).parent.mkdir(parents=True, exist_ok=True)
         file.write_text(yaml.safe_dump(keys, sort_keys=False))
+
+
+def write_files(texts):
+    for name, text in texts.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text, encoding="utf-8")
 
 
 def write_images(root, counts):

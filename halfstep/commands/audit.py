@@ -60,7 +60,7 @@ def _prepare(request: TrainRequest) -> tuple[RunSetup, Checkpoint | None, float]
         raise InputError("resume= has no meaning here. Name the run as weights=.")
     config, checkpoint = request.new_run, _checkpoint_of(request.values.get("weights"))
     saved_model = checkpoint["config"]["model"]["name"] if checkpoint else None
-    if checkpoint and (saved_model == config.model.name or "model" not in request.choices):
+    if checkpoint and (saved_model == config.model.name or not request.recipe.is_users("/model")):
         config = apply_request(checkpoint["config"], request)
         config = with_values(config, {"weights": request.values["weights"]})
     else:

@@ -1,18 +1,22 @@
 """`halfstep train -m`: each job has its own process and folder, so that a repeat resumes."""
 
 import logging
-from functools import partial
+import math
+import signal
+from contextlib import ExitStack
+from pathlib import Path
 
-from halfstep.config.hydra_plugins import run_with_hydra
+from halfstep.config.job_folders import JobRecord, find_jobs, read_record, title_of
 from halfstep.config.sweeps import Sweep
-from halfstep.engine.checkpoint.run_files import make_output_folder, read_summary
+from halfstep.engine.checkpoint.run_files import make_output_folder
 from halfstep.engine.signals import StopRequest, refuse_on_windows
-from halfstep.errors import InputError, RunError
+from halfstep.errors import InputError, RunError, first_line
 from halfstep.files import user_path
 from halfstep.streams import stdout
 from halfstep.terminal import argument
-from halfstep.training.sweep_jobs import job_slots, run_jobs, run_trial
+from halfstep.training.sweep_jobs import JobPool, SweepStopped, best_score, job_slots
 from halfstep.visualization.comparison import write_comparison
+from halfstep.visualization.run_settings import swept_settings
 
 log = logging.getLogger(__name__)
 
@@ -24,24 +28,59 @@ def sweep(plan: Sweep) -> int:
         raise InputError(
             f"run_dir={plan.run_dir}: holds one run. A sweep needs a folder for its jobs."
         )
+    slots = job_slots(plan)
     root = make_output_folder(plan.run_dir, "sweep").resolve()
-    if plan.hydra_overrides:
-        jobs, signal = run_with_hydra(plan, root, partial(run_trial, root)), None
-        ended = ((job, read_summary(job.folder_in(root)).get("status")) for job in jobs)
-        failed = [job for job, status in ended if status not in ("finished", "stopped")]
-    else:
-        with StopRequest() as stop:
-            jobs, failed = plan.jobs, run_jobs(plan.jobs, root, job_slots(plan), stop)
-        signal = stop.signal
+    planned = {job.folder_in(root): job.swept for job in plan.jobs}
 
-    statuses = {job.folder_in(root): "failed" for job in failed}
-    write_comparison({job.folder_in(root): job.swept for job in jobs}, root, statuses, in_runs=True)
-    if signal or failed:
+    stopped_by, problem = 0, ""
+    with ExitStack() as held:
+        stop = None if plan.has_own_launcher else held.enter_context(StopRequest())
+        pool = JobPool(slots, len(plan.jobs), stop)
+        try:
+            plan.run(root, pool.run)
+            if stop:
+                pool.wait_for()
+        except KeyboardInterrupt as error:
+            stopped_by = error.args[0] if isinstance(error, SweepStopped) else signal.SIGINT
+        except Exception as error:  # A plugin may raise anything, and the results are still due.
+            problem = str(error) if isinstance(error, InputError) else first_line(error)
+
+    records = {folder: read_record(folder) for folder in find_jobs(root)}
+    latest = {
+        folder: record
+        for folder, record in records.items()
+        if record and record.latest_sweep == pool.started_at
+    }
+    _report(root, records, planned)
+    if plan.has_own_sweeper:
+        _name_the_best(latest, plan.example.config.direction)
+    failed = [title_of(record.swept) for record in latest.values() if record.has_failed]
+    if stopped_by or failed or problem:
         log.info(f"To continue, repeat the command with {argument('run_dir', root)}")
-    if signal:
-        return 128 + signal
+    if stopped_by:
+        return 128 + stopped_by
     if failed:
-        raise RunError(
-            f"{len(failed)} of {len(jobs)} jobs failed: {', '.join(job.title for job in failed)}."
-        )
+        raise RunError(f"{len(failed)} of {len(latest)} jobs failed: {', '.join(failed)}.")
+    if problem:
+        raise RunError(f"Hydra stopped the sweep: {problem}")
     return 0
+
+
+def _report(
+    root: Path, records: dict[Path, JobRecord | None], planned: dict[Path, dict[str, str]]
+) -> None:
+    """The jobs of earlier sweeps in this folder keep their rows."""
+    swept = {folder: record.swept if record else {} for folder, record in records.items()}
+    swept |= {folder: swept.get(folder, {}) | values for folder, values in planned.items()}
+    failed = {
+        folder: "failed" for folder, record in records.items() if record and record.has_failed
+    }
+    if swept:
+        write_comparison(swept_settings(swept), root, failed, in_runs=True)
+
+
+def _name_the_best(records: dict[Path, JobRecord], mode: str) -> None:
+    scores = {folder: x for folder in records if not math.isnan(x := best_score(folder))}
+    if scores:
+        best = (max if mode == "max" else min)(scores, key=scores.__getitem__)
+        log.info(f"Best job: {title_of(records[best].swept)}, at {scores[best]:.4g}, in {best}")

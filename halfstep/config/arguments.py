@@ -1,61 +1,69 @@
-"""Reading `key=value` arguments. Hydra's own grammar would refuse many ordinary paths."""
+"""Reading a command line's `key=value` arguments, and Hydra's flags."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, NoReturn
 
-import yaml
+from pydantic.fields import FieldInfo
 
-from halfstep.config.section import Section, holds_mapping, holds_text, keys_of
-from halfstep.config.targets import TARGET, find_targets
+from halfstep.config.section import Section, holds_mapping, keys_of
+from halfstep.config.targets import TARGET
 from halfstep.errors import InputError
+
+SOURCE_FLAGS = ("--config-path", "--config-dir", "--config-name")
+SHOWING_FLAGS = ("--cfg", "--info", "--hydra-help", "--shell-completion")
 
 
 def parse_arguments(arguments: Sequence[str]) -> dict[str, str]:
-    """Key → its text as typed. The last of a repeated key wins."""
-    typed = {}
+    """Key → its text as typed. The last of a repeated key wins.
+
+    A key keeps its `+` or `~`. One of Hydra's flags is a key too, in its long form.
+    """
+    typed: dict[str, str] = {}
+    if any(argument.startswith("-") for argument in arguments):
+        typed, arguments = _parse_flags(arguments)
     for argument in arguments:
         key, equals, text = argument.partition("=")
-        if not equals or key.startswith("-"):
+        if not (equals or key.startswith("~")) or key.startswith("-"):
             example = f"{key.lstrip('-').replace('-', '_')}={text or 'VALUE'}"
             raise InputError(
                 f"'{argument}' is not key=value. Write settings as {example}, with no spaces "
                 "around '=', and quote a value that holds spaces. --help lists the keys."
             )
-        typed[key.lstrip("+")] = text
+        for earlier in (bare_key(key), f"+{bare_key(key)}", f"++{bare_key(key)}"):
+            if earlier != key and not key.startswith("~"):
+                typed.pop(earlier, None)
+        typed[key] = text
     return typed
 
 
-def parse_values(
-    typed: dict[str, str],
-    schema: type[Section],
-    groups: Collection[str] = (),
-    composed: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
-    """The typed keys that are not groups, with their values. Unknown keys are refused.
+def as_arguments(typed: Mapping[str, str]) -> list[str]:
+    return [f"{key}={x}" if x or key[0] not in "-~" else key for key, x in typed.items()]
 
-    `composed` is what the chosen YAML files hold. Below a `_target_`, there or among the typed
-    keys, the schema does not know the types, so values are read in Hydra's grammar.
-    """
-    keys = keys_of(schema)
-    # A resumed run's parts are not known yet, so any key passes where there could be one.
-    may_be_open = _parts_of(keys) + tuple(f"{key}." for key in keys if holds_mapping(keys[key]))
-    in_a_part = _parts_of([*find_targets(composed), *typed])
-    values = {}
-    for key, text in typed.items():
-        if key in groups:
-            continue
-        if key not in keys and not key.startswith(may_be_open):
-            raise InputError(unknown_key(key, [*keys, *groups]))
-        if key in keys and not key.startswith(in_a_part):
-            values[key] = _parse_value(key, text, is_text=holds_text(keys[key]))
-        else:
-            values[key] = None if text == "None" else _parse_literal(key, text)
+
+def bare_key(key: str) -> str:
+    return key.lstrip("+~")
+
+
+def parse_values(
+    typed: Mapping[str, str], schema: type[Section], groups: Collection[str] = ()
+) -> dict[str, Any]:
+    """For a command that composes no config: the typed keys that are not groups, with values."""
+    from halfstep.config.quoting import parse_value  # Hydra is slow to import, for `--help`.
+
+    keys, values = keys_of(schema), {}
+    for key, text in ((key.lstrip("+"), text) for key, text in typed.items()):
+        if key not in groups:
+            if key not in keys and not may_hold_any_key(key, keys):
+                raise InputError(unknown_key(key, [*keys, *groups]))
+            values[key] = parse_value(key, text, schema)
     return values
 
 
-def _parts_of(keys: Iterable[str]) -> tuple[str, ...]:
-    return tuple(key.removesuffix(TARGET) for key in keys if key.endswith(f".{TARGET}"))
+def may_hold_any_key(key: str, keys: Mapping[str, FieldInfo]) -> bool:
+    """Whether the key lies where a saved run may have a part of the user's own."""
+    parts = [each.removesuffix(TARGET) for each in keys if each.endswith(f".{TARGET}")]
+    return key.startswith((*parts, *(f"{each}." for each in keys if holds_mapping(keys[each]))))
 
 
 def unknown_key(key: str, known: Sequence[str]) -> str:
@@ -67,30 +75,31 @@ def unknown_key(key: str, known: Sequence[str]) -> str:
     return f"'{key}' is not a key.{suggestion} --help lists the keys."
 
 
-def _parse_value(key: str, text: str, *, is_text: bool) -> Any:
-    """Scalars stay text, for the schema to convert, so that a folder called 2024_01 survives."""
-    if text == "null" or (text == "None" and not is_text):
-        return None
-    if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":  # quoted as Hydra would need
-        return text[1:-1]
-    if is_text or not text.startswith(("[", "{")):
-        return text
-    return _parse_literal(key, text)
+def _parse_flags(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """Hydra's flags, and the other arguments with the unknown flags first."""
+    from hydra._internal.utils import get_args_parser
 
+    def refuse(message: str) -> NoReturn:
+        raise InputError(f"{message}. --hydra-help lists the flags.")
 
-def _parse_literal(key: str, text: str) -> Any:
-    # Imported here, since most command lines hold no list.
-    from hydra.core.override_parser.overrides_parser import OverridesParser
-    from hydra.errors import HydraException
-
-    try:
-        override = OverridesParser.create().parse_overrides([f"key={text}"])[0]
-        return text if override.is_sweep_override() else override.value()
-    except HydraException:
-        try:
-            return yaml.safe_load(text)
-        except yaml.YAMLError:
-            raise InputError(
-                f"{key}={text}: is not a well-formed list. Check its brackets, and quote the whole "
-                "argument so that the shell leaves it alone."
-            ) from None
+    parser = get_args_parser()
+    parser.allow_abbrev, parser.error = False, refuse  # type: ignore[method-assign]
+    found, unknown = parser.parse_known_intermixed_args(arguments)
+    flags = {
+        f"--{name.replace('_', '-')}": "" if value is True else value
+        for name, value in vars(found).items()
+        if value and name != "overrides"
+    }
+    if "--experimental-rerun" in flags:
+        raise InputError(
+            "--experimental-rerun: would open a pickle, which can run code. To repeat a run: "
+            "--config-path RUN --config-name config run_dir=NEW"
+        )
+    if (
+        len(modes := [each for each in flags if each in (*SHOWING_FLAGS, "--run", "--multirun")])
+        > 1
+    ):
+        refuse(f"Give only one of {' and '.join(modes)}")
+    if (extras := flags.keys() & {"--resolve", "--package"}) and "--cfg" not in flags:
+        refuse(f"{min(extras)} needs --cfg job")
+    return flags, [*unknown, *found.overrides]

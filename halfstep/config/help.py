@@ -10,7 +10,8 @@ def describe_command(name: str, schema: type[Section]) -> str:
     folders = " FOLDER..." if schema is CompareConfig else ""
     lines = [f"Usage: halfstep {name}{folders} [key=value ...]\n"]
     if name == "train":
-        lines.append("With -m, values such as seed=0,1 are swept. parallel=N runs N at once.\n")
+        lines.append("With -m, values such as seed=0,1 are swept. parallel=N runs N at once.")
+        lines.append("--cfg job prints the config. --hydra-help lists Hydra's other flags.\n")
     groups = list_groups() if schema is TrainConfig else {}
     if groups:
         lines += ["Groups, chosen as group=option:"]

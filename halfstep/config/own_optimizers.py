@@ -12,7 +12,7 @@ from halfstep.config.targets import TARGET
 from halfstep.config.validation import Tree, set_key
 from halfstep.errors import InputError
 
-_BUILT_IN_BASES = ("sgd", "adamw")
+BUILT_IN_BASES = ("sgd", "adamw")
 
 
 def set_values(tree: Tree, values: Mapping[str, Any], read_option: Callable[[str], Tree]) -> None:
@@ -43,7 +43,7 @@ def names_saved_code(saved: Tree, chosen: Mapping[str, Any], group: str) -> bool
 def _join_base(sam: Tree, typed_base: Any, read_option: Callable[[str], Tree]) -> None:
     """The base's keys replace those that SAM's section leaves at their defaults."""
     base = typed_base or sam.get("base")
-    if base in _BUILT_IN_BASES and TARGET not in sam:
+    if base in BUILT_IN_BASES and TARGET not in sam:
         sam["base"] = base
         return
     if base is None or (isinstance(base, str) and TARGET in sam and not typed_base):

@@ -2,9 +2,12 @@
 
 import copy
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial, reduce
+from operator import getitem
 from typing import Any, NamedTuple
 
-from halfstep.config.groups import read_optimizer
+from halfstep.config.composing import read_optimizer
 from halfstep.config.models import BUILT_IN_MODELS, FIT_MODEL
 from halfstep.config.optimizers import SAM_NAMES
 from halfstep.config.own_optimizers import names_saved_code, set_values
@@ -21,7 +24,7 @@ FREE = (
     *("data.root", "data.images", "data.annotations", "data.cache", "data.cache_gib"),
     *("data.accept_changes", "data.format", "data.names", "data.skip_bad"),
     *("data.encoding", "data.rename", "data.classes"),  # The classes are compared instead.
-    *("devices", "plots", "profile", "max_minutes", "callbacks"),
+    *("devices", "plots", "profile", "max_minutes", "callbacks", "tags", "notes"),
 )
 APPLIED = (
     *("epochs", "device", "precision", "accumulation", "freeze", "compile", "deterministic"),
@@ -97,14 +100,21 @@ def apply_request(saved: Tree, request: TrainRequest) -> TrainConfig:
             continue
         was = before.get(f"{group}.name", before.get(group))
         if group in ("model", "data"):  # A user's own option may have another name than its file.
-            option = request.groups[group].get("name")
+            option = request.groups.get(group, {}).get("name")
+        elif group == "experiment":
+            option = request.groups.get(group)
+        elif (group, option) == ("precision", "auto"):  # The run has made that choice.
+            continue
         if option != was and group in REFUSED:
             raise _refusal({group: (was, option)})
         if option != was:
-            tree[group] = copy.deepcopy(request.groups[group])
+            tree[group] = copy.deepcopy(request.groups.get(group, {}))
     restore_targets(tree, request.groups)
     values = {key: value for key, value in request.values.items() if key not in _IGNORED}
-    set_values(tree, values, read_optimizer)
+    set_values(tree, values, partial(read_optimizer, request.typed))
+    for *sections, name in (key.split(".") for key in request.deleted):
+        with suppress(KeyError, TypeError):
+            del reduce(getitem, sections, tree)[name]
     # Checking first fills in defaults and converts text, so that like is compared with like.
     tree = validate(tree, TrainConfig).to_tree()
     for key, value in list(flatten(tree)):

@@ -179,6 +179,10 @@ class TrainConfig(Section):
     """Report where the time goes, and write trace.json. Slows a GPU run."""
     deterministic: bool = False
     """Use only deterministic CUDA kernels. A bit-exact resume on a GPU needs this."""
+    tags: Patterns = Field(default_factory=list)
+    """Labels for the run, as a list. They are saved with it, and change nothing."""
+    notes: Text | None = None
+    """A remark on the run. It is saved with it, and changes nothing."""
     experiment: Text | None = None
     """Set by the group."""
 

@@ -66,6 +66,10 @@ def holds_text(field: FieldInfo) -> bool:
     return set(_alternatives(field.annotation)) - {NoneType} == {str}
 
 
+def is_nullable(field: FieldInfo) -> bool:
+    return NoneType in _alternatives(field.annotation)
+
+
 def holds_mapping(field: FieldInfo) -> bool:
     return any(get_origin(kind) is dict for kind in _alternatives(field.annotation))
 

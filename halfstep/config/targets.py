@@ -63,7 +63,7 @@ def bind(key: str, part: Section | Mapping[str, Any]) -> Callable[..., Any]:
 def locate(key: str, name: str) -> Any:
     """Import the class or function that is the `_target_` of the part at `key`."""
     if not is_trusted(f"{key}.{TARGET}", name):
-        _allow_imports_from_working_folder(name)
+        allow_imports_from_working_folder(name)
     try:
         return resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
@@ -173,7 +173,7 @@ def _explained(key: str) -> Iterator[None]:
         ) from cause
 
 
-def _allow_imports_from_working_folder(target: str) -> None:
+def allow_imports_from_working_folder(target: str) -> None:
     """A console script lacks the working folder in `sys.path`, unlike `python train.py`."""
     here = str(Path.cwd())
     if here not in sys.path:

@@ -5,9 +5,8 @@ from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import model_validator
 
-from halfstep.config.arguments import parse_arguments, parse_values
+from halfstep.config.arguments import SOURCE_FLAGS, parse_arguments, parse_values
 from halfstep.config.datasets import DetectionData
-from halfstep.config.groups import compose_tree, parse_choices
 from halfstep.config.schema import PrecisionChoice, TrainConfig
 from halfstep.config.section import (
     Count,
@@ -114,11 +113,15 @@ class ModelRequest(NamedTuple):
 
 
 def read_tool_config(typed: dict[str, str], schema: type[S]) -> tuple[S, ModelRequest]:
+    from halfstep.config.composing import compose_tree  # Hydra is slow to import, for `--help`.
+
+    typed = {key.lstrip("+"): text for key, text in typed.items()}
+    sources = {key: text for key, text in typed.items() if key in SOURCE_FLAGS}
     borrowed = {key: text for key, text in typed.items() if key.partition(".")[0] in _BORROWED}
-    own = {key: text for key, text in typed.items() if key not in borrowed}
-    choices = parse_choices(borrowed)
-    groups = compose_tree(choices, {}) if choices else {}
-    values = parse_values(borrowed, TrainConfig, _BORROWED, groups)
+    own = {key: text for key, text in typed.items() if key not in borrowed | sources}
+    choices = {key: text for key, text in borrowed.items() if key in _BORROWED}
+    groups = compose_tree(choices | sources, {}) if choices or sources else {}
+    values = parse_values(borrowed, TrainConfig, _BORROWED)
     request = ModelRequest(choices.get("model"), values, typed, groups)
     return validate(parse_values(own, schema), schema), request
 

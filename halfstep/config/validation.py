@@ -40,8 +40,9 @@ def with_defaults(section: S, defaults: Mapping[str, Any]) -> S:
 
 
 def flatten(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A mapping whose own names hold dots, as class names may, stays one value."""
     for name, value in tree.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and not any("." in str(each) for each in value):
             yield from flatten(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from halfstep.config.composing import compose_tree
 from halfstep.config.datasets import has_boxes
-from halfstep.config.groups import compose_tree
 from halfstep.config.resume import read_saved_config
 from halfstep.config.schema import TrainConfig
 from halfstep.config.targets import WITHHELD, restore_targets

@@ -7,7 +7,7 @@ keep the run's lock. It also kills them 30 seconds after the first one exits, ev
 import os
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -25,7 +25,12 @@ def check_launch(devices: int, device: str) -> None:
     check_enough_gpus(device, devices)
 
 
-def launch(arguments: Sequence[str], devices: int, device: str) -> int:
+def launch(
+    arguments: Sequence[str],
+    devices: int,
+    device: str,
+    environment: Mapping[str, str] | None = None,
+) -> int:
     """Returns 2 if any process met bad input, and otherwise the first failing exit status."""
     check_launch(devices, device)
     with socket.socket() as finder:
@@ -33,6 +38,7 @@ def launch(arguments: Sequence[str], devices: int, device: str) -> int:
         port = finder.getsockname()[1]
     threads = os.environ.get("OMP_NUM_THREADS", max(1, torch.get_num_threads() // devices))
     shared = {
+        **(environment or {}),
         "MASTER_ADDR": _LOOPBACK,
         "MASTER_PORT": str(port),
         "WORLD_SIZE": str(devices),

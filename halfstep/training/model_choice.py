@@ -1,6 +1,6 @@
 """A new run that names no model trains the one that its `weights` hold."""
 
-from halfstep.config.request import TrainRequest, read_config
+from halfstep.config.request import TrainRequest
 from halfstep.config.schema import TrainConfig
 from halfstep.config.validation import with_values
 from halfstep.engine.checkpoint.weight_sources import find_weights
@@ -10,13 +10,18 @@ from halfstep.tasks.published_weights import DEFAULT_MODEL, is_published_name
 
 def with_model_of_weights(config: TrainConfig, request: TrainRequest) -> TrainConfig:
     """The keys are composed again, since a model brings its own data, optimizer and defaults."""
-    is_named = config.model.name != DEFAULT_MODEL or request.choices.keys() & {
-        "model",
-        "experiment",
-    }
+    is_named = config.model.name != DEFAULT_MODEL or request.names_model
     if is_named or config.weights_part or not config.weights or is_published_name(config.weights):
         return config
     name = model_in(config.weights, find_weights(config.weights))
     if not name or name == DEFAULT_MODEL:
         return config
-    return with_values(read_config(request.typed | {"model": name}), {"run_dir": config.run_dir})
+    chosen = request.with_model(name).new_run
+    assert chosen
+    return with_values(chosen, {"run_dir": config.run_dir})
+
+
+def model_name(request: TrainRequest) -> str:
+    """The name of the model that a new run will train."""
+    assert request.new_run
+    return with_model_of_weights(request.new_run, request).model.name

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from itertools import count
 from pathlib import Path
 
-from halfstep.config.groups import arguments_naming_targets
+from halfstep.config.composing import arguments_naming_targets
 from halfstep.config.models import FIT_MODEL
 from halfstep.config.resolve import ResolvedConfig
 from halfstep.config.schema import TrainConfig

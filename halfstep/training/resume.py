@@ -4,10 +4,12 @@ import logging
 import math
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from halfstep.class_names import describe_difference
-from halfstep.config.request import TrainRequest
+from halfstep.config.edits import with_edits
+from halfstep.config.recipe import latest_recipe, read_starts
+from halfstep.config.request import TrainRequest, folder_of
 from halfstep.config.resume import read_saved_config, require_targets, resume_config
 from halfstep.config.schema import TrainConfig
 from halfstep.config.validation import validate, with_values
@@ -31,6 +33,7 @@ class Start(NamedTuple):
     checkpoint: Checkpoint | None = None
     messages: tuple[str, ...] = ()
     is_finished: bool = False
+    earlier_starts: tuple[dict[str, Any], ...] = ()  # from provenance.json
 
 
 def find_start(request: TrainRequest, world_size: int, locks: ExitStack) -> Start:
@@ -123,7 +126,7 @@ def _adapt_to_world_size(start: Start, request: TrainRequest, world_size: int) -
     before, config = (start.checkpoint or {}).get("processes", world_size), start.config
     if before == world_size:
         return start
-    is_typed = request.typed.keys() & {"accumulation", "accumulation.steps"}
+    is_typed = "accumulation" in request.choices or "accumulation.steps" in request.values
     if config.accumulation.auto or not is_typed:
         steps = math.ceil((config.accumulation.steps or 1) * before / world_size)
         config = with_values(config, {"accumulation.steps": steps})
@@ -200,6 +203,8 @@ def _refuse_if_older(path: Path, step: int, home: RunFolder) -> None:
 def _from_checkpoint(
     request: TrainRequest, folder: RunFolder | None, path: Path, checkpoint: Checkpoint
 ) -> Start:
+    starts = read_starts(home) if (home := folder_of(str(path))) else []
+    request = with_edits(request, latest_recipe(starts), checkpoint["config"])
     config, changes = resume_config(checkpoint["config"], request)
     step, summary = checkpoint["step"], read_summary(folder.path) if folder else {}
     has_same_end = config.epochs == checkpoint["config"]["epochs"]
@@ -213,10 +218,12 @@ def _from_checkpoint(
         log.info(
             f"{folder.path} has already finished, at step {step:,}. To train on, give {way_on}."
         )
+        if changes:
+            log.warning(f"Not applied, since the run has finished: {', '.join(changes)}")
         return Start(config, folder, is_finished=True)
     require_targets(checkpoint["config"], config)
     messages = [f"Resuming from {path} at step {checkpoint['step']:,}."]
     if request.values.get("weights"):
         messages.append("resume wins over weights, which is not read.")
     messages += [f"Changed: {change}" for change in changes]
-    return Start(config, folder, checkpoint, tuple(messages))
+    return Start(config, folder, checkpoint, tuple(messages), earlier_starts=tuple(starts))

@@ -20,6 +20,7 @@ from halfstep.terminal import logging_to
 from halfstep.training.builders import build_plan, build_updater, require_validation_data
 from halfstep.training.callbacks import build_callbacks
 from halfstep.training.launch import check_launch, launch
+from halfstep.training.provenance import record_start
 from halfstep.training.resume import claim_folder, find_start, restore_progress
 from halfstep.training.setup import set_up_run
 from halfstep.training.summary import describe_start
@@ -44,15 +45,16 @@ def run_training(request: TrainRequest, task: Task[Any, Any] | None = None) -> R
         if start.folder and start.is_finished:
             return RunResult(0, start.folder.path)
 
-        # 2. For `devices=N`, launch one process per device with the same arguments.
+        # 2. For `devices=N`, launch one process per device with the same request.
         config = start.config
         if config.devices > 1 and not is_launched():
             check_launch(config.devices, config.device)
             locks.close()
             run_dir = str(start.folder.path) if start.folder else config.run_dir
             path = make_output_folder(run_dir, config.model.name)
-            arguments = ["train", *request.arguments, f"run_dir={path}"]
-            return RunResult(launch(arguments, config.devices, config.device), path)
+            inherited = request.with_values({"run_dir": str(path)}).as_environment()
+            status = launch(["train", *request.arguments], config.devices, config.device, inherited)
+            return RunResult(status, path)
 
         # 3. Resolve the config, and build the model, its data and the engine's objects.
         with _refused_if_too_large():
@@ -78,6 +80,9 @@ def run_training(request: TrainRequest, task: Task[Any, Any] | None = None) -> R
             log.warning(warning)
         if setup.has_random_weights and any(updater.freezer.unfreeze_steps().values()):
             log.warning("The frozen weights are random, since no weights= was given.")
+        if processes.is_main:
+            earlier = start.earlier_starts
+            record_start(folder, request, earlier, progress.step, config.model.name, updater)
         del start  # This frees the checkpoint's memory.
 
         # 5. Train.

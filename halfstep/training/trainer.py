@@ -140,7 +140,7 @@ class Trainer:
 
     def _as_run(self, tree: Tree) -> Tree:
         """With the run's folder, and the micro-batch count that `accumulation=auto` has reached."""
-        tree["run_dir"] = str(self.folder.path)
+        tree["run_dir"], tree["resume"] = str(self.folder.path), None
         tree["accumulation"]["steps"] = self.updater.accumulation.steps
         return tree
 

@@ -1,7 +1,10 @@
 """Runs side by side, as a table, a CSV file, curves and TensorBoard's HParams."""
 
 import logging
+import math
+import statistics
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +13,39 @@ from halfstep.engine.logging.metrics_log import read_rows, write_hyperparameters
 from halfstep.files import write_csv
 from halfstep.terminal import table
 from halfstep.visualization.charts import never_failing
-from halfstep.visualization.curves import draw_overlaid_curves
+from halfstep.visualization.curves import Curves, draw_overlaid_curves
 
 log = logging.getLogger(__name__)
+
+_COSTS = {"images_per_second": 1, "peak_memory_gib": 2}  # name → decimal places
+
+
+@dataclass(frozen=True)
+class _Run:
+    folder: Path
+    name: str
+    columns: dict[str, str]
+    status: str
+    summary: dict[str, Any]
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """The monitored metric at its best, and every metric at the last evaluation."""
+        monitored, best = monitored_metric(self.summary)[0], self.summary.get("best_metrics") or {}
+        scores = {f"best_{monitored}": best.get(monitored)}
+        scores |= {f"last_{name}": x for name, x in (self.summary.get("metrics") or {}).items()}
+        return {name: score for name, score in scores.items() if score is not None}
+
+    @property
+    def without_seed(self) -> dict[str, str]:
+        return {key: text for key, text in self.columns.items() if key != "seed"}
+
+
+def monitored_metric(summary: Mapping[str, Any]) -> tuple[str, str]:
+    """The name of the metric that picked best.pt, and max or min. Version 0.1 took the first."""
+    monitor = summary.get("monitor") or {}
+    first = next(iter(summary.get("best_metrics") or summary.get("metrics") or {}), "")
+    return monitor.get("name") or first, monitor.get("mode") or "max"
 
 
 def write_comparison(
@@ -23,34 +56,121 @@ def write_comparison(
     in_runs: bool = False,
 ) -> None:
     """`settings` gives each run's columns. `in_runs` writes HParams into each run's own folder."""
-    summaries = {run: read_summary(run) for run in settings}
     keys = list(dict.fromkeys(key for each in settings.values() for key in each))
-    figures = {name: 3 for each in summaries.values() for name in each.get("metrics", {})}
-    figures |= {"images_per_second": 1, "peak_memory_gib": 2}  # name → decimal places
-    names = _short_names(list(settings))
-    rows = [["run", *keys, "status", *figures]]
-    for run, summary in summaries.items():
-        values = summary | summary.get("metrics", {})
-        columns = {key: str(settings[run].get(key, "")) for key in keys}
-        status = statuses.get(run) or str(summary.get("status", "not started"))
-        cells = [f"{values[name]:.{n}f}" if name in values else "" for name, n in figures.items()]
-        rows.append([names[run], *columns.values(), status, *cells])
-        if summary.get("metrics"):
-            folder = run / "tensorboard" if in_runs else out / "tensorboard" / names[run]
-            scores = {f"final/{name}": values[name] for name in figures if name in values}
-            write_hyperparameters(folder, columns or {"run": names[run]}, scores)
+    runs = []
+    for folder, name in _short_names(list(settings), out if in_runs else None).items():
+        summary = read_summary(folder)
+        columns = {key: _as_text(settings[folder].get(key, "")) for key in keys}
+        status = statuses.get(folder) or str(summary.get("status", "not started"))
+        runs.append(_Run(folder, name, columns, status, summary))
+    scores = list(dict.fromkeys(name for run in runs for name in run.scores))
+    scores.sort(key=lambda name: name.startswith("last_"))
+    groups = _seed_groups(runs)
 
-    write_csv(out / "results.csv", rows)
+    for run in runs:
+        if run.scores:
+            folder = run.folder / "tensorboard" if in_runs else out / "tensorboard" / run.name
+            write_hyperparameters(folder, run.columns or {"run": run.name}, _hparams(run))
+    _write_results(out / "results.csv", runs, groups, scores)
     with never_failing("the curves"):
-        draw_overlaid_curves({names[run]: read_rows(run) for run in settings}, out / "curves.png")
+        draw_overlaid_curves([_curves(group) for group in groups], out / "curves.png")
+    rows = [["run", *keys, "status", *map(_label, scores), "best step", *_COSTS]]
+    rows += [_row(run, scores) for run in runs]
+    tables = [table(rows, left_aligned=len(keys) + 2), *_seed_table(groups, scores)]
     log.info(
-        f"{table(rows, left_aligned=len(keys) + 2)}\n"
-        f"Wrote results.csv, curves.png and TensorBoard's HParams to {out}"
+        "\n".join([*tables, f"Wrote results.csv, curves.png and TensorBoard's HParams to {out}"])
     )
 
 
-def _short_names(runs: list[Path]) -> dict[Path, str]:
-    names = [run.resolve().name for run in runs]
+def _seed_groups(runs: list[_Run]) -> list[list[_Run]]:
+    """Runs that differ only in `seed`, and have come equally far. No seed counts twice."""
+    groups: dict[Any, list[_Run]] = {}
+    for run in runs:
+        seed = run.columns.get("seed")
+        key: Any = (*run.without_seed.values(), run.status, *run.scores)
+        key += (None if run.status == "finished" else run.summary.get("step"),)
+        is_repeat = any(each.columns.get("seed") == seed for each in groups.get(key, []))
+        groups.setdefault(run.folder if is_repeat or not run.scores else key, []).append(run)
+    return list(groups.values())
+
+
+def _row(run: _Run, scores: list[str]) -> list[str]:
+    figures = [_number(run.scores.get(name)) for name in scores]
+    costs = [_number(run.summary.get(name), places) for name, places in _COSTS.items()]
+    best_step = _number(run.summary.get("best_step"), 0)
+    return [run.name, *run.columns.values(), run.status, *figures, best_step, *costs]
+
+
+def _write_results(
+    file: Path, runs: list[_Run], groups: list[list[_Run]], scores: list[str]
+) -> None:
+    """One row per run. A metric's bare name is its last score, as in version 0.1."""
+    last = [name for name in scores if name.startswith("last_")]
+    header = ["run", *runs[0].columns, "status", *scores, "best_step", *_COSTS]
+    header += [name.removeprefix("last_") for name in last]
+    group_of = {run.folder: group for group in groups for run in group}
+    has_groups = len(groups) < len(runs)
+    if has_groups:
+        header += ["seeds", *(f"{name}_{each}" for name in scores for each in ("mean", "std"))]
+    rows = [header]
+    for run in runs:
+        row, group = _row(run, scores), group_of[run.folder]
+        row += [_number(run.scores.get(name)) for name in last]
+        if has_groups:
+            row += [str(len(group)), *(x for name in scores for x in _mean_and_std(group, name))]
+        rows.append(row)
+    write_csv(file, rows)
+
+
+def _seed_table(groups: list[list[_Run]], scores: list[str]) -> list[str]:
+    if all(len(group) == 1 for group in groups):
+        return []
+    keys = list(groups[0][0].without_seed)
+    rows = [[*keys, "status", "seeds", *map(_label, scores)]]
+    for group in (group for group in groups if group[0].scores):
+        figures = [" ± ".join(filter(None, _mean_and_std(group, name))) for name in scores]
+        rows.append([*group[0].without_seed.values(), group[0].status, str(len(group)), *figures])
+    return ["\nMean ± standard deviation over seeds:", table(rows, left_aligned=len(keys) + 1)]
+
+
+def _mean_and_std(group: list[_Run], name: str) -> tuple[str, str]:
+    """The deviation is the sample's, with n - 1."""
+    values = [run.scores[name] for run in group if name in run.scores]
+    has_spread = len(values) > 1 and all(map(math.isfinite, values))
+    mean = sum(values) / len(values) if values else None
+    return _number(mean), _number(statistics.stdev(values) if has_spread else None)
+
+
+def _curves(group: list[_Run]) -> Curves:
+    settings = " ".join(group[0].without_seed.values())
+    name = group[0].name if len(group) == 1 else f"{settings} ({len(group)} seeds)".lstrip()
+    metric = monitored_metric(group[0].summary)[0]
+    return Curves(name, metric, [read_rows(run.folder) for run in group])
+
+
+def _hparams(run: _Run) -> dict[str, float]:
+    costs = {f"final/{name}": run.summary.get(name) for name in _COSTS}
+    scores = {
+        f"{'best' if name.startswith('best_') else 'final'}/{name.partition('_')[2]}": score
+        for name, score in run.scores.items()
+    }
+    return scores | {name: cost for name, cost in costs.items() if cost is not None}
+
+
+def _label(score: str) -> str:
+    return score.replace("_", " ", 1)
+
+
+def _number(value: float | None, places: int = 3) -> str:
+    return "" if value is None else f"{value:.{places}f}"
+
+
+def _as_text(value: Any) -> str:
+    return "null" if value is None else str(value)
+
+
+def _short_names(runs: list[Path], root: Path | None) -> dict[Path, str]:
+    names = [str(run.relative_to(root)) if root else run.resolve().name for run in runs]
     return {
         run: name if names.count(name) == 1 else f"{name} ({at + 1})"
         for at, (run, name) in enumerate(zip(runs, names, strict=True))

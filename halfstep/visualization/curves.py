@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,6 +13,12 @@ from halfstep.visualization.charts import chart, display_name
 
 Rows = Sequence[Mapping[str, Any]]  # The rows of metrics.jsonl.
 _MAX_POINTS = 200  # A longer loss curve is averaged down to this many.
+
+
+class Curves(NamedTuple):
+    name: str
+    metric: str
+    runs: Sequence[Rows]  # one for each seed
 
 
 def draw_curves(
@@ -33,7 +39,7 @@ def draw_curves(
         for axes, (title, shown) in zip(figure.subplots(*grid).flat, panels.items(), strict=True):
             for name in shown:
                 label = name.replace("val/loss", "validation").rpartition("/")[2]
-                _plot(axes, rows, name, metric_title(label))
+                _plot(axes, [rows], name, metric_title(label))
             for (event, steps), style in zip(marks.items(), ("--", ":", "-."), strict=False):
                 for index, step in enumerate(steps):
                     legend = None if index else event
@@ -46,29 +52,34 @@ def draw_curves(
                 axes.legend(frameon=False)
 
 
-def draw_overlaid_curves(runs: Mapping[str, Rows], file: Path) -> None:
-    """Plot each run's loss, and the validation metric that picks its best checkpoint."""
+def draw_overlaid_curves(all_curves: Sequence[Curves], file: Path) -> None:
+    """Plot each run's loss and monitored metric; for several seeds, their mean ± deviation."""
     with chart(file, 12, 4.5) as figure:
         losses, scores = figure.subplots(1, 2)
-        metrics = set()
-        for index, (run, rows) in enumerate(runs.items()):
-            metric = next((name for row in rows for name in row if name.startswith("val/")), "")
-            metrics.add(metric.removeprefix("val/"))
+        for index, (name, metric, runs) in enumerate(all_curves):
             style = {"color": f"C{index % 10}", "linestyle": ("-", "--", ":")[index // 10 % 3]}
-            _plot(losses, rows, "loss", display_name(run), **style)
-            _plot(scores, rows, metric, None, **style)
+            _plot(losses, runs, "loss", display_name(name), **style)
+            _plot(scores, runs, f"val/{metric}", None, **style)
+        metrics = sorted({each.metric for each in all_curves} - {""})
         losses.set(title="Loss", xlabel="step")
-        scores.set(title=f"Validation {', '.join(sorted(metrics - {''}))}", xlabel="step")
+        scores.set(title=f"Validation {', '.join(metrics)}", xlabel="step")
         if losses.lines:
             figure.legend(loc="outside right upper", frameon=False)
 
 
-def _plot(axes: Axes, rows: Rows, name: str, label: str | None, **style: Any) -> None:
-    points = np.array([(row["step"], row[name]) for row in rows if row.get(name) is not None])
-    if not len(points):
+def _plot(axes: Axes, runs: Sequence[Rows], name: str, label: str | None, **style: Any) -> None:
+    """Plot the mean over runs, at the steps that all have logged."""
+    logged = [{row["step"]: row[name] for row in x if row.get(name) is not None} for x in runs]
+    steps = [step for step in logged[0] if all(step in each for each in logged)]
+    if not steps:
         return
+    points = np.array([[step, *(each[step] for each in logged)] for step in steps])
     if name.startswith("loss") and name != "loss_scale" and len(points) > _MAX_POINTS:
         size = math.ceil(len(points) / _MAX_POINTS)  # Unequal chunks would differ in noise.
         points = np.array([points[at : at + size].mean(0) for at in range(0, len(points), size)])
+    x, mean = points[:, 0], points[:, 1:].mean(axis=1)
     marker = "." if name.startswith("val/") or len(points) == 1 else None
-    axes.plot(*points.T, label=label, marker=marker, linewidth=1.3, **style)
+    axes.plot(x, mean, label=label, marker=marker, linewidth=1.3, **style)
+    if len(runs) > 1:
+        spread = points[:, 1:].std(axis=1, ddof=1)
+        axes.fill_between(x, mean - spread, mean + spread, color=style["color"], alpha=0.2)

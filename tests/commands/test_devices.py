@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from halfstep.engine.checkpoint.run_folder import RunFolder
 from tests.several_processes import free_port
 from tests.support import (
     TINY_RUN,
@@ -46,6 +47,14 @@ def test_a_process_that_dies_ends_the_job(on_two, tmp_path):
     assert "Process 1 was killed" in out
     assert "Traceback" not in out
     assert summary_of(tmp_path / "run")["status"] == "failed"
+
+
+def test_the_processes_end_when_their_launcher_is_killed(on_two, tmp_path):
+    assert len(children_of(on_two)) == 2
+    on_two.kill()
+    on_two.communicate(timeout=60)  # They hold its output open for as long as they live.
+    with RunFolder(tmp_path / "run").locked():
+        assert summary_of(tmp_path / "run")["status"] in ("running", "failed")
 
 
 def test_two_torchrun_agents_finish_after_a_worker_is_killed(tmp_path):

@@ -1,15 +1,21 @@
 import csv
 import os
 import signal
+import statistics
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import yaml
 from tensorboard.plugins.hparams import metadata
 
+from halfstep.cli import main
 from halfstep.config.arguments import parse_arguments
 from halfstep.config.sweeps import read_sweep
-from halfstep.training.sweep_jobs import job_slots, run_trial
+from halfstep.training.sweep_jobs import best_score, job_slots
 from tests.support import (
+    SMALLEST_RUN,
     TINY_RUN,
     assert_identical,
     checkpoint_of,
@@ -17,6 +23,7 @@ from tests.support import (
     summary_of,
     tensorboard_steps,
     wait_for_steps,
+    write_files,
     write_voc,
 )
 
@@ -30,33 +37,163 @@ def plan(*arguments):
     return read_sweep(parse_arguments(arguments))
 
 
-def test_six_jobs_killed_in_the_third_and_repeated(halfstep):
-    fixed = ("checkpoint.every_steps=1", "epochs=4")
-    keys = ("-m", *fixed, "precision=fp32,fp16", "seed=0,1,2", "run_dir=sweep")
-    with start_training(*TINY_RUN, *keys) as process:
-        wait_for_steps(process, "sweep", "fp32_seed-2_*/checkpoints/last.pt")
+@pytest.fixture
+def sweep(halfstep, monkeypatch):
+    """Runs a sweep with its jobs in this process, which spares each the import of torch."""
+
+    def run_here(arguments, environment, _output=None):
+        with mock.patch.dict(os.environ, environment):
+            return mock.Mock(returncode=main(arguments), stdin=None)
+
+    monkeypatch.setattr("halfstep.training.sweep_jobs.start_child", run_here)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return lambda *keys, status=0: halfstep("train", *SMALLEST_RUN, *keys, status=status)
+
+
+def kill_at_second_step(folder, pattern, *keys):
+    """Start a real sweep, and kill its launcher while a job waits. That job must die with it."""
+    write_files({"stalling.py": STALLING})
+    with start_training(*SMALLEST_RUN, *keys, STALL, "callbacks.stall.seconds=999") as process:
+        wait_for_steps(process, folder, f"{pattern}/checkpoints/last.pt")
         process.kill()
-        process.communicate()  # which ends only once the job has died too
-    assert [summary_of(job)["status"] for job in sorted(Path("sweep").iterdir())] == [
+        process.communicate(timeout=60)  # The job holds this output open for as long as it lives.
+
+
+STALL = "callbacks.stall._target_=stalling.Stall"
+STALLING = """
+import time
+import halfstep
+
+class Stall(halfstep.Callback):
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    def on_log(self, step, values):
+        time.sleep(self.seconds if step == 2 else 0)
+"""
+GO_ON = (STALL, "callbacks.stall.seconds=0")
+GRID = """# @package _global_
+optimizer: {lr: %s}
+checkpoint: {every_steps: 1}
+hydra:
+  mode: MULTIRUN
+  sweep: {dir: grid}
+  sweeper:
+    params: {optimizer.momentum: '0.5,0.9', seed: '0,1'}
+"""
+
+
+def test_a_grid_in_a_file_is_killed_repeated_and_edited(halfstep, sweep):
+    write_files({"conf/experiment/grid.yaml": GRID % 0.01})
+    keys = ("experiment=grid", "epochs=2")
+    kill_at_second_step("grid", "*", *keys)
+    (killed,) = Path("grid").glob("*/")
+    assert summary_of(killed)["status"] == "running"
+
+    sweep(*keys, *GO_ON)
+    assert [row["status"] for row in results("grid")] == ["finished"] * 4
+    assert summary_of(killed)["resumed_at"]
+    same = ("data.accept_changes=true", "tags=[again]", "optimizer.lr=1e-2", "schedule=cosine")
+    assert sweep(*keys, *same).out.count("already finished") == 4
+
+    write_files({"conf/experiment/grid.yaml": GRID % 0.02})
+    out = sweep(*keys).out
+    assert "already finished" not in out
+    rows = results("grid")
+    assert [row["optimizer.lr"] for row in rows] == ["0.01"] * 4 + ["0.02"] * 4
+    assert "best top1" in out
+    assert "last top1" in out
+    summaries = [summary_of(Path("grid", row["run"])) for row in rows[:2]]
+    for label, part in (("best", "best_metrics"), ("last", "metrics")):
+        scores = [each[part]["top1"] for each in summaries]
+        mean, deviation = f"{statistics.mean(scores):.3f}", f"{statistics.stdev(scores):.3f}"
+        assert (rows[0][f"{label}_top1_mean"], rows[0][f"{label}_top1_std"]) == (mean, deviation)
+        assert f"{mean} ± {deviation}" in out
+    assert {row["seeds"] for row in rows} == {"2"}
+
+    sweep(*keys, "seed=1", "optimizer.momentum=0.9")
+    assert results("grid") == rows
+    with mock.patch("matplotlib.axes.Axes.fill_between") as band:
+        assert "±" in halfstep("compare", "grid", "run_dir=out").out
+    assert band.call_count == 8  # four groups, in two panels
+
+
+def test_a_second_stage_finds_the_first_by_its_subdir(sweep):
+    seeds = ("-m", "seed=0,1", "hydra.sweep.subdir=${seed}")
+    sweep(*seeds, "hydra.sweep.dir=first")
+    assert "±" in sweep(*seeds, "weights=first/${seed}", "run_dir=second").out
+    assert checkpoint_of("second/1")["config"]["weights"].endswith("first/1")
+    assert "differs in epochs" in sweep(*seeds, "epochs=2", "run_dir=first", status=2).err
+
+
+def test_a_job_of_version_0_1_is_found_unless_its_file_was_edited(halfstep, tmp_path):
+    write_files({"conf/experiment/mine.yaml": "# @package _global_\noptimizer: {momentum: 0.5}"})
+    keys = ("experiment=mine", "optimizer.lr=1e-3,1e-2", "data.root=a")
+    old = tmp_path / "lr-1e-3_d21967"  # as that version named it
+    write_files({old / "config.yaml": "optimizer: {lr: 0.001, momentum: 0.5}\nexperiment: null"})
+    assert plan(*keys, "data.accept_changes=true").jobs[0].folder_in(tmp_path) == old
+    write_files({"conf/experiment/mine.yaml": "# @package _global_\noptimizer: {momentum: 0.6}"})
+    assert plan(*keys).jobs[0].folder_in(tmp_path) != old
+
+
+@pytest.mark.parametrize(
+    ("monitor", "metric", "pick"), [("null", "top1", max), ("loss", "loss", min)]
+)
+def test_optuna_names_the_trial_with_the_best_monitored_score(sweep, monitor, metric, pick):
+    pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
+    search = """# @package _global_
+defaults: [override /hydra/sweeper: optuna]
+hydra:
+  sweeper:
+    n_trials: 4
+    sampler: {seed: 0}
+    params: {optimizer.lr: 'tag(log, interval(1e-5, 1e-1))', seed: 'range(0, 99)'}
+"""
+    write_files({"conf/experiment/search.yaml": search})
+    keys = ("experiment=search", f"monitor={monitor}", "data.generated.val_images=60")
+    out = sweep("-m", *keys, "run_dir=sweep").out
+    scores = {row["optimizer.lr"]: float(row[f"best_{metric}"]) for row in results("sweep")}
+    best = yaml.safe_load(Path("sweep/optimization_results.yaml").read_text())["best_params"]
+    assert len(scores) == 4
+    assert scores[str(best["optimizer.lr"])] == pick(scores.values())
+    assert len(set(scores.values())) > 1
+    assert f"Best job: optimizer.lr={best['optimizer.lr']}" in out
+
+
+def test_joblibs_launcher_runs_jobs_in_its_workers(halfstep):
+    pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
+    from joblib.externals.loky import get_reusable_executor
+
+    keys = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "seed=${hydra:job.num}")
+    halfstep("train", "-m", *SMALLEST_RUN, *keys, "+repeat=a,b", "notes=${repeat}", "run_dir=sweep")
+    get_reusable_executor().shutdown()
+    rows = [(row["repeat"], row["seed"], row["status"]) for row in results("sweep")]
+    assert rows == [("a", "0", "finished"), ("b", "1", "finished")]
+
+
+def test_six_jobs_killed_in_the_third_and_repeated(sweep):
+    fixed = ("checkpoint.every_steps=1", "epochs=2")
+    keys = ("-m", *fixed, "precision=fp32,fp16", "seed=0,1,2", "run_dir=sweep")
+    sweep(*keys, "precision=choice(fp32)", "seed=0,1")
+    kill_at_second_step("sweep", "fp32_seed-2_*", *keys)
+    assert [summary_of(job)["status"] for job in sorted(Path("sweep").glob("*/"))] == [
         "finished",
         "finished",
         "running",
     ]
     logs = {file: file.read_bytes() for file in sorted(Path("sweep").glob("*/train.log"))[:2]}
 
-    assert halfstep.train(*keys).out.count("already finished") == 2
+    assert sweep(*keys, *GO_ON).out.count("already finished") == 2
 
     assert {file: file.read_bytes() for file in logs} == logs
     assert len(results("sweep")) == 6
     for row in results("sweep"):
         job, alone = Path("sweep", row["run"]), row["run"]
-        halfstep.train(
-            *fixed, f"precision={row['precision']}", f"seed={row['seed']}", f"run_dir={alone}"
-        )
+        sweep(*fixed, f"precision={row['precision']}", f"seed={row['seed']}", f"run_dir={alone}")
         assert_identical(checkpoint_of(job)["model"], checkpoint_of(alone)["model"])
-        assert (row["status"], float(row["ap50"])) == (
+        assert (row["status"], float(row["top1"])) == (
             "finished",
-            round(summary_of(alone)["metrics"]["ap50"], 3),
+            round(summary_of(alone)["metrics"]["top1"], 3),
         )
         assert metadata.SESSION_START_INFO_TAG in tensorboard_steps(job)
 
@@ -97,7 +234,9 @@ def test_submitits_launcher_runs_jobs_and_hydra_gets_the_metric(halfstep):
     assert [row["status"] for row in results("sweep")] == ["finished"] * 2
     assert list(Path("sweep").rglob(".submitit"))
     job, root = plan(*TINY_RUN, *keys).jobs[0], Path("sweep")
-    assert run_trial(root, job) == summary_of(job.folder_in(root))["best_metrics"]["top1"]
+    assert (
+        best_score(job.folder_in(root)) == summary_of(job.folder_in(root))["best_metrics"]["top1"]
+    )
 
 
 def test_values_are_split_outside_brackets_and_quotes():

@@ -3,7 +3,8 @@
 import pytest
 from pydantic import ValidationError
 
-from halfstep.config.groups import compose_tree, list_groups
+from halfstep.config.composing import compose_tree
+from halfstep.config.groups import list_groups
 from halfstep.config.request import read_config
 from halfstep.config.validation import flatten
 
