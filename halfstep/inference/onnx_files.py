@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from halfstep.config.groups import compose_tree
+from halfstep.config.composing import compose_tree
 from halfstep.config.models import BUILT_IN_MODELS
 from halfstep.config.targets import WITHHELD
 from halfstep.engine.checkpoint.format import Checkpoint
