@@ -193,6 +193,7 @@ class SplitDataset(Generic[SplitT]):
     pixel_range: PixelRange = None
     # For each COCO file, the ids of its `images` by their paths, and of its `categories` by name.
     coco_ids: dict[str, Any] = field(default_factory=dict)
+    is_held_out: bool = False  # True if `val` is files that a reader took from the training split
 
     @property
     def train(self) -> SplitT:

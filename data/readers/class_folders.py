@@ -12,10 +12,10 @@ from halfstep.data.dataset import ImageDataset, ImageFiles, ImageSplit
 from halfstep.data.image_files import Probe
 from halfstep.data.readers.class_layouts import NO_CLASS, ByClass, Layout, class_names, find_layout
 from halfstep.data.readers.file_index import FileIndex
+from halfstep.data.readers.hold_out import Candidate
 from halfstep.data.readers.index_cache import read_cached
 from halfstep.data.readers.ledger import Ledger
 from halfstep.data.readers.options import Options
-from halfstep.data.readers.splits import hold_out
 from halfstep.errors import InputError
 
 _MAX_WATCHED = 1_000  # unlabelled images whose features are watched for a collapse
@@ -74,11 +74,17 @@ def _read(root: str, options: Options, index: FileIndex, decode: bool) -> ImageD
     ledger.used.update(file for each in layout.values() for file in _files(each))
     ledger.leave_out("Images left out because they are in no split", index.images)
     litter = ledger.close(index.to_account_for, index.litter, classes)
-    if options.val_fraction and "val" not in layout:
-        layout = _with_validation(layout, options.val_fraction, root, ledger)
+    is_held_out = bool(options.val_fraction) and layout.keys() == {"train"}
+    if is_held_out:
+        layout = _with_validation(layout["train"], probes, options, root, ledger)
+    elif options.val_fraction and "val" not in layout:
+        ledger.notes.append("The test split is used for validation, so best.pt is chosen on it.")
+        layout = {"train": layout["train"], "val": layout["test"]}
     splits = {role: _pack(each, folders or [NO_CLASS], probes) for role, each in layout.items()}
     description = f"{root} ({'class folders' if is_labelled else 'unlabelled'}){litter}"
-    return ImageDataset(description, classes, splits, ledger.notes, ledger.left_out)
+    return ImageDataset(
+        description, classes, splits, ledger.notes, ledger.left_out, is_held_out=is_held_out
+    )
 
 
 def _usable_layout(
@@ -123,21 +129,21 @@ def _usable_layout(
     return usable, probes
 
 
-def _with_validation(layout: Layout, fraction: float, root: str, ledger: Ledger) -> Layout:
-    train = layout["train"]
-    if "test" in layout:
-        ledger.notes.append("The test split is used for validation, so best.pt is chosen on it.")
-        return {"train": train, "val": layout["test"]}
-    held = {name: hold_out(files, fraction) for name, files in train.items()}
-    if not any(held.values()):
+def _with_validation(
+    train: ByClass, probes: dict[str, Probe], options: Options, root: str, ledger: Ledger
+) -> Layout:
+    images = [
+        Candidate(file, probes[file].checksum, name) for name in train for file in train[name]
+    ]
+    if not (held := {images[at].path for at in options.hold_out(images, ledger.notes)}):
         raise InputError(f"{root}: has one image per class, which leaves none to validate.")
     ledger.notes.append(
-        f"The dataset has no validation split, so {fraction:.0%} of each class is held out "
-        "(data.val_fraction); every run holds out the same images."
+        f"The dataset has no validation split, so {options.val_fraction:.0%} of each class is held "
+        "out (data.val_fraction); every run holds out the same images."
     )
     return {
-        "train": {name: sorted(set(train[name]) - held[name]) for name in train},
-        "val": {name: sorted(held[name]) for name in train},
+        "train": {name: sorted(set(files) - held) for name, files in train.items()},
+        "val": {name: sorted(set(files) & held) for name, files in train.items()},
     }
 
 

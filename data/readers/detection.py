@@ -6,16 +6,17 @@ from contextlib import suppress
 
 from halfstep.data.dataset import DetectionDataset
 from halfstep.data.readers import descriptors
-from halfstep.data.readers.checks import check_records, pack
+from halfstep.data.readers.checks import Checked, check_records, pack
 from halfstep.data.readers.descriptors import Descriptor, find_descriptor, read_descriptor
 from halfstep.data.readers.file_index import FileIndex, is_within, split_path
 from halfstep.data.readers.formats import NoLabelsError, Source, read_labels
+from halfstep.data.readers.hold_out import Candidate
 from halfstep.data.readers.index_cache import read_cached
 from halfstep.data.readers.ledger import Ledger
 from halfstep.data.readers.pairing import settle_pairs
 from halfstep.data.readers.records import ParsedLabels, Record
 from halfstep.data.readers.split_lists import list_entries
-from halfstep.data.readers.splits import assign_splits, backgrounds_among, hold_out
+from halfstep.data.readers.splits import assign_splits, backgrounds_among
 from halfstep.errors import InputError
 
 __all__ = ["NoLabelsError", "Source", "read_detection"]
@@ -52,7 +53,10 @@ def _read(source: Source, index: FileIndex, decode: bool) -> DetectionDataset:
     backgrounds = [record.image for record in records if record.source == record.image]
     parsed.count("Images taken as background for having no label file", backgrounds)
     splits = {role: [at for at in places if at in checked] for role, places in splits.items()}
-    splits = _with_validation({k: v for k, v in splits.items() if v}, source.val_fraction, parsed)
+    splits = {role: places for role, places in splits.items() if places}
+    is_held_out = bool(source.val_fraction) and "val" not in splits
+    if is_held_out := is_held_out and len(splits.get("train", ())) > 1:
+        splits = _with_validation(splits, checked, source, parsed)
     classes = parsed.classes or sorted(
         {box.name for each in checked.values() for box in each.boxes}
     )
@@ -65,7 +69,13 @@ def _read(source: Source, index: FileIndex, decode: bool) -> DetectionDataset:
     litter = parsed.close(index.to_account_for, index.litter, classes)
     description = f"{source.labels} ({parsed.title}){litter}"
     return DetectionDataset(
-        description, classes, packed, parsed.notes, parsed.left_out, coco_ids=parsed.coco_ids
+        description,
+        classes,
+        packed,
+        parsed.notes,
+        parsed.left_out,
+        coco_ids=parsed.coco_ids,
+        is_held_out=is_held_out,
     )
 
 
@@ -144,15 +154,14 @@ def _add_backgrounds(parsed: ParsedLabels, index: FileIndex, top: str) -> None:
 
 
 def _with_validation(
-    splits: dict[str, list[int]], fraction: float | None, ledger: Ledger
+    splits: dict[str, list[int]], checked: dict[int, Checked], source: Source, ledger: Ledger
 ) -> dict[str, list[int]]:
-    if not fraction or "val" in splits or len(splits.get("train", ())) < 2:
-        return splits
     train = splits.pop("train")
-    held = hold_out(train, fraction)
+    images = [Candidate(checked[at].image, checked[at].probe.checksum) for at in train]
+    held = {train[at] for at in source.hold_out(images, ledger.notes)}
     ledger.notes.append(
         f"The dataset has no validation split, so {len(held):,} training images are held out "
-        f"(data.val_fraction={fraction:g}); every run holds out the same ones."
+        f"(data.val_fraction={source.val_fraction:g}); every run holds out the same ones."
     )
     kept, val = [at for at in train if at not in held], [at for at in train if at in held]
     return {"train": kept, "val": val, **splits}

@@ -6,9 +6,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
 from itertools import islice
-from typing import TypeVar
-
-import numpy as np
 
 from halfstep.data.readers.file_index import (
     FileIndex,
@@ -24,15 +21,8 @@ from halfstep.data.readers.split_names import role_in_name
 
 NO_TRAINING_SPLIT = "The dataset has no training split, so its validation split is taken as one."
 
-T = TypeVar("T")
 Groups = dict[str, set[int]]  # split → indices of its records
 Sources = Mapping[str, list[str]]  # split → the folders and lists that hold it
-
-
-def hold_out(items: Sequence[T], fraction: float) -> set[T]:
-    """Choose the validation items: the same ones in every run, and never all of them."""
-    count = min(max(1, round(fraction * len(items))), len(items) - 1)
-    return {items[index] for index in np.random.default_rng(0).permutation(len(items))[:count]}
 
 
 def assign_splits(

@@ -17,6 +17,7 @@ from halfstep.config.targets import TARGET, find_targets, instantiate, missing_t
 from halfstep.config.validation import set_key
 from halfstep.data.dataset import SplitDataset
 from halfstep.data.own_datasets import NO_LABEL, FreshSamples, OwnSamples, Scanned, gather_split
+from halfstep.data.readers.hold_out import Candidate, hold_out
 from halfstep.data.sample_batches import check_map_style
 from halfstep.data.transforms import SampleTransform
 from halfstep.engine.device import usable_cores
@@ -84,7 +85,7 @@ def read_own_dataset(data: DataBase, *, has_boxes: bool, to_train: bool) -> Spli
     classes = _classes(datasets, rows, has_boxes=has_boxes)
     if to_train and "val" not in rows:
         sources["val"] = sources["train"]
-        rows["train"], rows["val"] = _hold_out(rows["train"], data.val_fraction)
+        rows["train"], rows["val"] = _hold_out(rows["train"], data.val_fraction, notes)
         notes.append(f"There is no data.val, so {len(rows['val']):,} samples are held out.")
     splits = {name: gather_split(sources[name], each) for name, each in rows.items()}
     if not to_train and len(splits) == 1:  # The readers call a dataset's only split `train`.
@@ -157,11 +158,13 @@ def _classes(
     return classes
 
 
-def _hold_out(rows: list[Scanned], fraction: float) -> tuple[list[Scanned], list[Scanned]]:
+def _hold_out(
+    rows: list[Scanned], fraction: float, notes: list[str]
+) -> tuple[list[Scanned], list[Scanned]]:
+    """Samples have no file names, so their checksums take that place."""
     if len(rows) < 2:
         raise InputError("data.train has one sample, so none can be held out. Give data.val.")
-    count = min(max(1, round(fraction * len(rows))), len(rows) - 1)
-    held = set(np.random.default_rng(0).permutation(len(rows))[:count].tolist())
+    held = hold_out([Candidate(str(row.checksum), row.checksum) for row in rows], fraction, notes)
     return [row for at, row in enumerate(rows) if at not in held], [rows[at] for at in sorted(held)]
 
 
