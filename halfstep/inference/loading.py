@@ -27,6 +27,7 @@ from halfstep.engine.device import choose_device, set_up_device, to_device
 from halfstep.engine.keep_fp32 import keep_in_fp32
 from halfstep.engine.precision import Precision, choose_precision
 from halfstep.errors import InputError
+from halfstep.files import user_path
 from halfstep.inference.onnx_files import read_onnx
 from halfstep.models.yolo.weights_file import is_darknet_file
 from halfstep.tasks import exported_task, task_for
@@ -40,6 +41,7 @@ from halfstep.tasks.initial_weights import (
     start_from,
 )
 from halfstep.tasks.published_weights import COCO, DEFAULT_MODEL, is_published_name
+from halfstep.tasks.trained_images import RECORD
 
 log = logging.getLogger(__name__)
 
@@ -152,9 +154,17 @@ def _forget_replaced_data(data: Tree, request: ModelRequest) -> None:
         data["root"] = None
     if typed & {"root", "annotations"} and "data" not in request.typed:
         data.update(train=None, val=None)
+        is_new_root = request.values.get("data.root") and not typed & {"images", "annotations"}
+        if is_new_root and data.get("images") and not _is_saved_root(data, request):
+            data.update(images=None, annotations=None)  # They would win over the typed root.
     elif typed & {"train", "val"} and not (data.get("train") or data.get("val")):
         data.update({key: None for key in ("root", "images", "annotations") if key in data})
         data["name"] = "detection" if has_boxes(data) else "images"
+
+
+def _is_saved_root(data: Tree, request: ModelRequest) -> bool:
+    typed = user_path(str(request.values["data.root"])).resolve()
+    return str(typed) in (data["root"], data["images"])
 
 
 def _saved_config(
@@ -176,7 +186,7 @@ def _saved_config(
     _forget_replaced_data(tree["data"], request)
     for key, value in request.values.items():
         set_key(tree, key, value)
-    metadata = dict(checkpoint["data"])
+    metadata = {key: each for key, each in checkpoint["data"].items() if key != RECORD}
     if min_score := best_min_score(checkpoint):
         metadata["min_score"] = min_score  # An export carries it on from here.
     return validate(tree, TrainConfig), metadata

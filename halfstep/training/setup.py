@@ -20,6 +20,7 @@ from halfstep.tasks.base import Dataset, Metadata, RunContext, Task, TaskData
 from halfstep.tasks.datasets import with_absolute_paths
 from halfstep.tasks.initial_weights import read_initial_weights, resolve_backbone, start_from
 from halfstep.tasks.published_weights import pretraining_hint
+from halfstep.tasks.trained_images import continue_split
 
 _MAX_WORKERS = 8
 _MIN_STEPS_TO_COMPILE = 20_000  # an estimate of where minutes of compiling are repaid
@@ -37,6 +38,12 @@ class RunSetup:
     weights_report: list[str]  # where the initial weights came from, and what was loaded
     has_random_weights: bool
 
+    @property
+    def test_images(self) -> int:
+        """The size of the test split, or 0 if it has no labels to be scored on."""
+        test = self.dataset.splits.get("test", ())
+        return len(test) if len(getattr(test, "labels", test)) else 0
+
 
 def set_up_run(
     config: TrainConfig,
@@ -53,12 +60,12 @@ def set_up_run(
 
     config = with_values(config, {"data": with_absolute_paths(config.data)})
     dataset = task.read_dataset(config, to_train=True)
+    dataset, identity = continue_split(dataset, resumed["data"] if resumed else {})
     samples = len(dataset.splits["train"])
     config = resolve_recipe(config, samples, processes.world_size)
     config, metadata = task.resolve(config, dataset, weights, resumed["data"] if resumed else {})
     resolved = validate(_resolve_speed(config, task, samples).to_tree(), ResolvedConfig)
-    fingerprint = dataset.fingerprint()
-    metadata |= {"classes": dataset.classes, "train_images": samples, "fingerprint": fingerprint}
+    metadata |= {"classes": dataset.classes, "train_images": samples, **identity}
 
     torch.default_generator.manual_seed(resolved.seed)  # torch.manual_seed would reach every GPU.
     if resolved.device != "cpu":
