@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from halfstep.config.schema import as_yaml
-from halfstep.config.targets import WITHHELD
 from halfstep.config.tools import EvalConfig, ModelRequest
 from halfstep.config.validation import with_values
 from halfstep.data.loader import load_batches
@@ -14,18 +13,16 @@ from halfstep.engine.checkpoint.run_files import make_report_folder
 from halfstep.engine.device import own_device_name
 from halfstep.engine.distributed.processes import is_launched, process_group
 from halfstep.engine.evaluation import collect_outputs, in_lockstep, is_scored, score_outputs
-from halfstep.errors import InputError
 from halfstep.files import write_json
 from halfstep.inference.loading import load_model
 from halfstep.inference.prediction import non_finite_model
-from halfstep.tasks.base import Dataset, EvaluationData, LoadedModel
+from halfstep.inference.scored_split import read_scored_split
+from halfstep.tasks.base import EvaluationData, LoadedModel
 from halfstep.training.launch import launch
 from halfstep.visualization.report import draw_plots, write_page, write_per_class
 from halfstep.visualization.scores import Analysis, Scores
 
 log = logging.getLogger(__name__)
-
-_SPLIT_ALIASES = {"valid": "val", "validation": "val"}
 
 
 def evaluate(config: EvalConfig, request: ModelRequest) -> int:
@@ -79,29 +76,5 @@ def _write_results(
 def _prepare(
     loaded: LoadedModel[Any], config: EvalConfig, request: ModelRequest
 ) -> tuple[str, EvaluationData]:
-    # A run's own data is split as the run split it. Other data is taken as it is.
-    names_other_data = {"data.root", "data.annotations"} & request.values.keys()
-    has_only_val = loaded.config.data.is_own and not loaded.config.data.train
-    is_own = bool(loaded.weights.checkpoint) and not (names_other_data or has_only_val)
-    if loaded.config.data.root == WITHHELD or (not is_own and loaded.config.data.is_generated):
-        raise InputError("data.root is needed: the dataset to score the model on.")
-    task = loaded.task
-    to_train = is_own or task.evaluates_with_training_split
-    dataset = task.read_dataset(loaded.config, to_train=to_train)
-    for note in dataset.notes:
-        log.warning(note)
-    split = _split(dataset, config.split)
-    return split, task.evaluation_data(loaded, dataset, split, config.batch_size)
-
-
-def _split(dataset: Dataset, name: str | None) -> str:
-    splits = list(dataset.splits)
-    if len(splits) == 1 and name is None:
-        return splits[0]
-    name = name or "val"
-    if (wanted := _SPLIT_ALIASES.get(name, name)) not in splits:
-        single = ", or leave split= out, since it has only one" if len(splits) == 1 else ""
-        raise InputError(
-            f"split={name}: the dataset has none. Choose from {', '.join(splits)}{single}."
-        )
-    return wanted
+    dataset, split = read_scored_split(loaded, request, config.split)
+    return split, loaded.task.evaluation_data(loaded, dataset, split, config.batch_size)

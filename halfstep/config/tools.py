@@ -61,7 +61,7 @@ class PredictConfig(RunsBatches):
 
 class EvalConfig(RunsBatches):
     split: Text | None = None
-    """train, val or test. Null: val, or all of a dataset that has one split."""
+    """train, val, test or all. Null: val, or all of another dataset that has one split."""
     workers: Workers = 0
     """Data loader workers per process."""
     devices: Devices = 1

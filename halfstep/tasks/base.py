@@ -139,6 +139,10 @@ class Task(ABC, Generic[DatasetT, ModelT]):
     ) -> EvaluationData:
         """For `halfstep eval`, whose dataset may have other classes than the model."""
 
+    def join_splits(self, splits: Sequence[Any]) -> Any:
+        """One split with the samples of them all, for `split=all`."""
+        raise InputError("split=all: this kind of model is scored on one split at a time.")
+
     def needs_workers(self, config: TrainConfig) -> bool:
         """Whether building a batch on the host is slow enough to starve a GPU."""
         return True

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+from torch.utils.data import ConcatDataset
+
 from halfstep.config.datasets import DataBase
 from halfstep.config.models import OwnSettings
 from halfstep.config.schema import TrainConfig
@@ -75,6 +77,9 @@ class OwnModelTask(Task[SampleDataset, Model]):
         self, loaded: LoadedModel[Model], dataset: SampleDataset, split: str, batch_size: int
     ) -> EvaluationData:
         return self._evaluation_data(loaded.model, dataset.splits[split], batch_size)
+
+    def join_splits(self, splits: Sequence[Any]) -> Any:
+        return ConcatDataset(splits)
 
     def sample_path(self, split: Any, index: int) -> None:
         return None

@@ -19,6 +19,7 @@ from halfstep.data.batches import InferenceBatches, TrainingBatches, ValidationB
 from halfstep.data.canvas import Canvas
 from halfstep.data.dataset import DetectionDataset, ImageSource, Split
 from halfstep.data.fitted_images import FittedImages
+from halfstep.data.subsets import join
 from halfstep.engine.checkpoint.weight_sources import Weights
 from halfstep.engine.contract import Batch
 from halfstep.errors import InputError
@@ -140,6 +141,9 @@ class DetectionTask(base.Task[DetectionDataset, Detector]):
                 log.warning(warning)
         renamed = replace(dataset, classes=names)
         return _evaluation_data(loaded.model, renamed, known, images, batch_size)
+
+    def join_splits(self, splits: Sequence[Any]) -> Any:
+        return join(splits)
 
     def has_static_shapes(self, config: TrainConfig) -> bool:
         return DETECTORS.get(config.model.name) in (Yolo, Ssd)

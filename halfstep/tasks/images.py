@@ -1,6 +1,7 @@
 """What classification and MoCo share: square views of whole images, from class folders."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -14,6 +15,7 @@ from halfstep.config.validation import with_defaults
 from halfstep.data.dataset import ImageDataset, ImageSource, ImageSplit
 from halfstep.data.image_batches import AugmentedViews, CentreViews, StoredImages, stored_side
 from halfstep.data.mixing import MIXING_KEYS, Mixing
+from halfstep.data.subsets import join
 from halfstep.data.views import ViewAugmentation
 from halfstep.engine.checkpoint.weight_sources import Weights
 from halfstep.engine.contract import Batch
@@ -88,6 +90,9 @@ class ImageTask(base.Task[ImageDataset, ModelT]):
                 "images": f"{size}×{size}, {storage}",
             },
         )
+
+    def join_splits(self, splits: Sequence[Any]) -> Any:
+        return join(splits)
 
     def needs_workers(self, config: TrainConfig) -> bool:
         # Cached images are augmented on the device.

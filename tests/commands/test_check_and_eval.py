@@ -53,10 +53,11 @@ def test_eval_repeats_a_runs_own_score(halfstep, family):
 
 def test_eval_matches_classes_by_name_and_scores_all_of_one_split(halfstep):
     halfstep.train(f"data.root={write_voc('a', ['cat', 'dog'])}", "run_dir=run")
-    halfstep("eval", "weights=run", "data.root=a", "run_dir=same")
+    halfstep("eval", "weights=run", "data.root=a", "split=all", "run_dir=same")
     write_voc("b", ["cat", "DOG"])  # which sorts first
-    halfstep("eval", "weights=run", "data.root=b", "run_dir=renamed")
-    assert summary_of("renamed")["images"] == 10
+    halfstep("eval", "weights=run", "data.root=b", "split=all", "run_dir=renamed")
+    halfstep("eval", "weights=run", f"data.root={write_voc('e', ['dog'])}", "run_dir=other")
+    assert summary_of("renamed")["images"] == summary_of("other")["images"] == 10
     assert summary_of("renamed")["per_class"]["DOG"] == summary_of("same")["per_class"]["dog"]
 
     assert (

@@ -1,0 +1,100 @@
+"""Which images `halfstep eval` scores: a run's own dataset is split as the run split it."""
+
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from halfstep.config.targets import WITHHELD
+from halfstep.config.tools import ModelRequest
+from halfstep.config.validation import with_values
+from halfstep.data.readers.file_index import READER_VERSION
+from halfstep.errors import InputError
+from halfstep.tasks.base import Dataset, LoadedModel, Metadata
+from halfstep.tasks.datasets import with_absolute_paths
+from halfstep.tasks.trained_images import HOLDS_OUT, continue_split, count_trained
+
+log = logging.getLogger(__name__)
+
+_ALIASES = {"valid": "val", "validation": "val"}
+_ALL = "all"
+_PATH_KEYS = ("root", "annotations")
+
+
+def read_scored_split(
+    loaded: LoadedModel[Any], request: ModelRequest, name: str | None
+) -> tuple[Dataset, str]:
+    """Return the dataset, and the name of its split to score. `name` is the `split` key."""
+    name = name and _ALIASES.get(name, name)
+    saved = (loaded.weights.checkpoint or {}).get("data", {})
+    dataset, is_own = _read(loaded, request, saved, holds_out=name not in ("test", _ALL))
+    for note in dataset.notes:
+        log.warning(note)
+    if name == _ALL:
+        joined = loaded.task.join_splits(list(dataset.splits.values()))
+        dataset = replace(dataset, splits={**dataset.splits, _ALL: joined})  # type: ignore[type-var]
+    split = _choose(list(dataset.splits), name)
+    if is_own and name is None:
+        log.info("This is the run's own dataset, so its val split is scored; split=all scores all.")
+    if trained := count_trained(dataset.splits[split], saved):
+        log.warning(
+            f"The model was trained on {trained:,} of these {len(dataset.splits[split]):,} images, "
+            "which inflates its scores."
+        )
+    return dataset, split
+
+
+def _read(
+    loaded: LoadedModel[Any], request: ModelRequest, saved: Metadata, *, holds_out: bool
+) -> tuple[Dataset, bool]:
+    """Return the dataset, and whether it is split as the run split it."""
+    task, config = loaded.task, loaded.config
+    needs_training_split = task.evaluates_with_training_split and holds_out
+    if _names_own_data(loaded, request):
+        dataset = task.read_dataset(config, to_train=holds_out)
+        return (continue_split(dataset, saved)[0], True) if holds_out else (dataset, False)
+    if config.data.is_generated or config.data.root == WITHHELD:
+        raise InputError("data.root is needed: the dataset to score the model on.")
+    version = request.values.get("data.reader_version", READER_VERSION)
+    newest_rules = with_values(config, {"data.reader_version": version})
+    dataset = task.read_dataset(newest_rules, to_train=needs_training_split)
+
+    # The run's dataset may have been moved or copied, or be named by another of its files.
+    is_unsplit = needs_training_split or "val" not in dataset.splits
+    size = sum(map(len, dataset.splits.values()))
+    if "fingerprint" in saved and holds_out and is_unsplit and 2 * size > saved["train_images"]:
+        own = None
+        with suppress(InputError):  # What cannot be trained on is not the run's dataset.
+            own = task.read_dataset(config, to_train=True)
+        if own and _is_the_runs(own, saved):
+            return continue_split(own, saved)[0], True
+    return dataset, False
+
+
+def _names_own_data(loaded: LoadedModel[Any], request: ModelRequest) -> bool:
+    data, checkpoint = loaded.config.data, loaded.weights.checkpoint
+    if not checkpoint or data.root == WITHHELD or (data.is_own and not data.train):
+        return False
+    if not any(f"data.{key}" in request.values for key in _PATH_KEYS):
+        return True
+    now, then = with_absolute_paths(data), checkpoint["config"]["data"]
+    return all(getattr(now, key, None) == then.get(key) for key in _PATH_KEYS)
+
+
+def _is_the_runs(dataset: Dataset, saved: Metadata) -> bool:
+    """Unchanged, or else with most of the training images of a run that held some out."""
+    if dataset.fingerprint() == saved["fingerprint"]:
+        return True
+    trained = sum(count_trained(dataset.splits[name], saved) for name in ("train", "val"))
+    return bool(saved.get(HOLDS_OUT) and 2 * trained > saved["train_images"])
+
+
+def _choose(splits: list[str], name: str | None) -> str:
+    if len(splits) == 1 and name is None:
+        return splits[0]
+    if (name := name or "val") not in splits:
+        single = ", or leave split= out, since it has only one" if len(splits) == 1 else ""
+        raise InputError(
+            f"split={name}: the dataset has none. Choose from {', '.join(splits)}, {_ALL}{single}."
+        )
+    return name
