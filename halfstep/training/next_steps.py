@@ -55,6 +55,9 @@ def describe_end(setup: RunSetup, folder: RunFolder, plan: Plan, progress: Progr
         commands.append(resume_command(config, folder))
     elif config.model.name != FIT_MODEL:
         weights = argument("weights", folder.path)
+        if setup.test_images:
+            lines.append(f"The test split's {setup.test_images:,} images have not been scored.")
+            commands.append(_command(config, f"eval {weights} split=test", ["model"]))
         if task.can_predict:
             source = task.sample_path(setup.dataset.splits["val"], 0) or "YOUR_IMAGES"
             predict = f"predict {weights} {argument('source', source)}"

@@ -17,7 +17,7 @@ _LABEL_WIDTH = 11
 
 
 def describe_start(setup: RunSetup, updater: Updater, plan: Plan, folder: RunFolder) -> str:
-    config, classes = setup.config, setup.dataset.classes
+    config, classes, test = setup.config, setup.dataset.classes, setup.test_images
     parameters = sum(weight.numel() for weight in setup.model.parameters())
     more_classes = ", ..." if len(classes) > _MAX_CLASSES_NAMED else ""
     named = f"{len(classes)}: {', '.join(classes[:_MAX_CLASSES_NAMED])}{more_classes}"
@@ -29,6 +29,7 @@ def describe_start(setup: RunSetup, updater: Updater, plan: Plan, folder: RunFol
         "device": f"{describe_device(updater.device)}, {config.workers} loader workers{compiled}",
         "precision": _describe_precision(config, updater),
         **setup.data.summary,
+        "test split": f"{test:,} images, kept for `halfstep eval split=test`" if test else "",
         "classes": named if classes else "",
         "batch": _describe_batch(config, updater.processes.world_size),
         "length": f"{config.epochs:,} epochs × {plan.steps_per_epoch:,} steps "

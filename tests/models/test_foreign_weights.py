@@ -164,7 +164,7 @@ def test_tiny_boxes_and_crowded_images_are_counted(halfstep):
     rows = "".join(tiny.format(x, x + 2) + "<ymax>30</ymax></bndbox></object>" for x in (5, 9))
     labels.write_text(labels.read_text().replace("</annotation>", f"{rows}</annotation>"))
     trained = halfstep.train("data.root=voc", "model.max_detections=3", "epochs=1", "run_dir=run")
-    scored = halfstep("eval", "weights=run", "data.root=voc", "run_dir=scores")
+    scored = halfstep("eval", "weights=run", "data.root=voc", "split=all", "run_dir=scores")
     for out in (trained.out, scored.out):
         assert "2 of 12 boxes are less than 4 pixels" in out
         assert re.search(r"1 of 5 images hold more.*model.max_detections=4", out)
