@@ -75,12 +75,19 @@ def save_grid(
     for index, image in enumerate(images):
         left, top = _GAP + index % columns * width, _GAP + index // columns * height
         if captions:
-            text = printable(captions[index])
-            while font.getlength(text) > width - _GAP and len(text) > 1:
-                text = text[:-2] + "…"
+            text = _shortened(printable(captions[index]), font, width - _GAP)
             ImageDraw.Draw(grid).text((left, top + 1), text, fill="black", font=font)
         grid.paste(image, (left, top + caption_height))
     grid.save(file, quality=quality)
+
+
+def _shortened(text: str, font: ImageFont.FreeTypeFont, width: int) -> str:
+    """Cut out the middle, since file names often differ only at their ends."""
+    shown, kept = text, len(text) // 2
+    while font.getlength(shown) > width and kept > 1:
+        kept -= 1
+        shown = f"{text[:kept]}…{text[-kept:]}"
+    return shown
 
 
 @cache

@@ -82,12 +82,14 @@ def classification_mistakes(
     }
     top1 = zip(indices.tolist(), top_classes[:, 0].tolist(), scores[:, 0].tolist(), strict=True)
     predictions = {image: [Label(classes[i], i, None, score)] for image, i, score in top1}
-    errors = dict(zip(predictions, (1 - (scores * is_correct).sum(dim=1)).tolist(), strict=True))
+    # Confident mistakes come first, and then the least confident hits.
+    margins = (scores * ~is_correct).amax(dim=1) - (scores * is_correct).sum(dim=1)
+    errors = dict(zip(predictions, margins.tolist(), strict=True))
     return Mistakes(predictions, errors, curves, confusion, "the top-1 class")
 
 
 def _curve(hits: NDArray[np.generic], positives: int) -> Curve:
     """Return recall and interpolated precision, given whether each ranked prediction is a hit."""
-    true_positives = np.cumsum(hits, dtype=np.float64)
-    precision = true_positives / np.arange(1, len(hits) + 1)
+    true_positives = np.cumsum(np.append(0, hits), dtype=np.float64)  # It starts at recall 0.
+    precision = true_positives / np.arange(len(true_positives)).clip(min=1)
     return true_positives / positives, np.maximum.accumulate(precision[::-1])[::-1]

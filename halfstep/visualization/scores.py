@@ -39,6 +39,7 @@ class Scores:
     min_score: float | None
     per_class: dict[str, Figures]
     note: str
+    tracked: list[str]  # the metrics that every evaluation during training gives
 
     @classmethod
     def of(cls, evaluation: Evaluation, analysis: Analysis, **subject: Any) -> "Scores":
@@ -60,10 +61,13 @@ class Scores:
             min_score=evaluation.min_score,
             per_class=per_class,
             note=analysis.note,
+            tracked=list(own),
         )
 
     def to_tree(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name != "note"}
+        return {
+            name: value for name, value in asdict(self).items() if name not in ("note", "tracked")
+        }
 
     def heading(self) -> str:
         return f"Scores of {self.weights} on {self.images:,} images (split {self.split})"
@@ -77,9 +81,9 @@ class Scores:
         return "\n".join(filter(None, [*lines, self.note]))
 
     def headline(self) -> list[tuple[str, str, str]]:
-        """The title, value and interval of the main metric, and of any other with an interval."""
+        """The title, value and interval of each tracked metric."""
         rows = []
-        for name in self._headline_names():
+        for name in self.tracked:
             ends = " to ".join(map(_format, self.intervals.get(name, ())))
             rows.append(
                 (metric_title(name), _format(self.metrics[name]), ends and f"(95%: {ends})")
@@ -88,7 +92,7 @@ class Scores:
 
     def other_tables(self) -> list[list[list[str]]]:
         """A table of titles above values, if any metric is not in the headline or by class."""
-        shown = {*self._headline_names(), *self._class_columns()}
+        shown = {*self.tracked, *self._class_columns()}
         rest = {name: value for name, value in self.metrics.items() if name not in shown}
         return [[list(map(metric_title, rest)), list(map(_format, rest.values()))]] if rest else []
 
@@ -101,9 +105,6 @@ class Scores:
         columns = list(dict.fromkeys([*self._class_columns(), *self.metrics]))
         step = "" if self.step is None else str(self.step)
         return [["class", *columns, "step"], *([*row, step] for row in self._rows(columns))]
-
-    def _headline_names(self) -> list[str]:
-        return [name for at, name in enumerate(self.metrics) if not at or name in self.intervals]
 
     def _class_columns(self) -> list[str]:
         return list(dict.fromkeys(name for figures in self.per_class.values() for name in figures))

@@ -13,7 +13,7 @@ from halfstep.data.shapes import generate_shapes
 from halfstep.models.box_matching import match_detections
 from halfstep.models.detector import Detections
 from halfstep.visualization.curves import draw_curves
-from halfstep.visualization.mistakes import Mistakes, detection_mistakes
+from halfstep.visualization.mistakes import Mistakes, classification_mistakes, detection_mistakes
 from halfstep.visualization.results import draw_confusion
 from tests.small_models import FAMILIES
 from tests.support import summary_of, tensorboard_steps, write_voc
@@ -118,6 +118,15 @@ def test_the_confusion_counts_hits_misses_and_wrong_classes():
     assert mistakes.confusion.trace() == counts[2:].sum()
     assert mistakes.confusion[:, -1].sum() == counts[1]
     assert list(mistakes.errors.values()) == [*counts[:2], 0, 0, 0, 0]
+
+
+def test_a_classifiers_worst_image_is_its_most_confident_mistake():
+    top_classes = torch.tensor([[1, 2], [1, 2], [0, 1], [0, 1]])
+    scores = torch.tensor([[0.4, 0.35], [0.9, 0.06], [0.9, 0.06], [0.5, 0.4]])
+    errors = classification_mistakes(
+        "abc", torch.arange(4), torch.zeros(4).long(), top_classes, scores
+    ).errors
+    assert sorted(errors, key=errors.get, reverse=True) == [1, 0, 3, 2]
 
 
 def test_profile_reports_each_phase_and_writes_a_trace(halfstep):
