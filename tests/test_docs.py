@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 
 import halfstep as api
@@ -38,6 +39,7 @@ def shortened(arguments):
     ):
         return arguments
     is_resnet = {"model=moco", "model=classifier", "model=faster_rcnn"} & set(arguments)
+    arguments = [re.sub(r"=timm:.*", "=timm:test_resnet", each) for each in arguments]
     return [*arguments, *SHORT, *(["model.width=4"] if is_resnet else [])]
 
 
@@ -47,8 +49,10 @@ def users_files(halfstep, monkeypatch):
     write_images("my/pets", {"cat": 3, "dog": 3})
     shutil.copytree(REPOSITORY / "examples" / "own_model", ".", dirs_exist_ok=True)
     torch.save(ResNet("resnet18", torch.nn.BatchNorm2d, 4, "standard").state_dict(), "hub.pt")
+    torch.save(timm.create_model("test_resnet").state_dict(), "timm.pt")
     monkeypatch.setattr(
-        "halfstep.engine.checkpoint.weight_sources.download_from_hub", lambda _: Path("hub.pt")
+        "halfstep.engine.checkpoint.weight_sources.download_from_hub",
+        lambda source: Path("timm.pt" if "test_resnet" in source else "hub.pt"),
     )
     monkeypatch.setattr(sys, "path", list(sys.path))
     halfstep.train("run_dir=source", "stop_after=1")

@@ -83,6 +83,22 @@ def test_features_equal_timms_own_and_every_weight_has_one_stage(family, name):
         assert sum(names[weight] in each for each in selected) == 1
 
 
+@pytest.mark.parametrize("backbone", ["resnet18", "timm:resnet18"])
+def test_features_equal_timms_own_with_its_published_weights(backbone):
+    try:
+        setup = set_up("model=classifier", f"model.backbone={backbone}", "weights=imagenet")
+    except InputError as error:
+        if "cannot download" not in str(error):
+            raise
+        pytest.skip("needs timm/resnet18.a1_in1k from the Hugging Face hub")
+    ours = setup.model.eval()
+    theirs = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
+    mean, std = (torch.tensor(theirs.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))
+    images = torch.rand(2, 3, 64, 64)
+    found = ours.backbone.pooled(ours.standardise(images))
+    torch.testing.assert_close(found, theirs((images - mean) / std))
+
+
 def test_frozen_and_split_batch_norm_keep_timms_activations():
     def built(norm):
         torch.manual_seed(0)
