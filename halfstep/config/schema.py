@@ -140,7 +140,7 @@ class TrainConfig(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the initial weights, the order of the data and every random draw."""
     weights: Text | None = None
-    """Start from a run, a checkpoint, a darknet, safetensors or torch file, or hf:OWNER/NAME."""
+    """Start from imagenet, coco, hf:OWNER/NAME, a URL, a run, or a file of weights."""
     weights_part: Text | None = None
     """Load only this part from `weights`, such as backbone. Null: every tensor that fits."""
     resume: Text | None = None

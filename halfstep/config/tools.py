@@ -34,7 +34,7 @@ class UsesModel(Section):
     """These commands also take the `model` and `data` keys, and `experiment` for its targets."""
 
     weights: Text
-    """A run folder, a checkpoint, a safetensors export or a darknet file."""
+    """A run folder, a checkpoint, a safetensors export, a darknet file, a URL, or coco."""
     image_size: ImageSize | None = None
     """The longest side of the network's input. Null: the size that it was trained at."""
     precision: PrecisionChoice = "auto"
