@@ -1,7 +1,7 @@
 """Loading initial weights whose names or class heads may differ from the model's."""
 
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 import torch
@@ -54,10 +54,13 @@ def load_initial_weights(
     classes: Sequence[str],
     part: str | None = None,
     advice: str | None = None,
+    *,
+    is_same_backbone: bool = False,
 ) -> Transfer:
     """Copy every tensor that fits into the model, or into its `part` if one is given.
 
     Weights that were made for another network are refused with `advice`, before any is copied.
+    If the file itself names the model's backbone, blocks left over are no sign of another one.
     """
     own, offered = without_counters(model.state_dict()), without_counters(weights.tensors)
     wanted = select(model, part, "weights_part") & own.keys() if part else set(own)
@@ -89,7 +92,8 @@ def load_initial_weights(
             f"{_modules(own)}. {advice}"
         )
     is_checked = part != _WHATEVER_FITS and not weights.is_first_layers
-    if is_checked and (misfit := _backbone_misfit(model, transfer, wanted, sources, aliases)):
+    checked = replace(transfer, skipped=[]) if is_same_backbone else transfer
+    if is_checked and (misfit := _backbone_misfit(model, checked, wanted, sources, aliases)):
         raise InputError(
             f"weights: {weights.origin} {misfit}. {advice} To load whatever fits all the same, add "
             f"weights_part='{_WHATEVER_FITS}'"

@@ -1,7 +1,7 @@
 """Reading the file that `weights=` names, and choosing the model and backbone that can take it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -107,8 +107,7 @@ def _timm_normalisation(backbone: str) -> dict[str, Any]:
 
 def at_image_size(weights: Weights, model: Model) -> Weights:
     """Resize the tensors whose shapes depend on the image size that they were trained at."""
-    backbone = next((each for each in model.modules() if isinstance(each, Backbone)), None)
-    if backbone is None:
+    if (backbone := _backbone_of(model)) is None:
         return weights
     resized = {name: backbone.resized(name, each) for name, each in weights.tensors.items()}
     return weights._replace(tensors=resized)
@@ -118,14 +117,33 @@ def start_from(
     weights: Weights, model: Model, config: TrainConfig, classes: Sequence[str]
 ) -> Transfer:
     """Load initial weights. If they were made for another network, say which keys would fit."""
-    theirs = weights.settings
+    theirs, ours = _shaping_values(weights.settings), _shaping_values(dict(config.model))
     keys = [
-        f"model.{key}={theirs[key]}"
-        for key in _SHAPING_KEYS
-        if theirs.get(key) and theirs[key] != getattr(config.model, key, theirs[key])
+        f"model.{key}={each}"
+        for key, each in theirs.items()
+        if each and each != ours.get(key, each)
     ]
-    if not keys and theirs.get("name", config.model.name) != config.model.name:
-        keys = [f"model={theirs['name']}"]
+    if not keys and (name := weights.settings.get("name", config.model.name)) != config.model.name:
+        keys = [f"model={name}"]
+    size = getattr(_backbone_of(model), "published_size", None)
+    if not keys and not weights.checkpoint and size not in (None, config.image_size):
+        keys = [f"image_size={size}"]
     advice = f"It was made for {' '.join(keys)}, so give that." if keys else None
+    is_same = str(theirs.get("backbone")).startswith(TIMM_PREFIX) and (
+        theirs["backbone"] == ours.get("backbone")
+    )
     weights = at_image_size(weights, model)
-    return load_initial_weights(model, weights, classes, config.weights_part, advice)
+    return load_initial_weights(
+        model, weights, classes, config.weights_part, advice, is_same_backbone=is_same
+    )
+
+
+def _shaping_values(settings: Mapping[str, Any]) -> dict[str, Any]:
+    values = {key: settings[key] for key in _SHAPING_KEYS if key in settings}
+    if values.get("backbone"):  # A timm tag chooses weights, and not shapes.
+        values["backbone"] = str(values["backbone"]).partition(".")[0]
+    return values
+
+
+def _backbone_of(model: Model) -> Backbone | None:
+    return next((each for each in model.modules() if isinstance(each, Backbone)), None)

@@ -14,6 +14,7 @@ class Backbone(nn.Module):
     # The input normalisation for RGB in 0..1. The default is ImageNet's.
     input_mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     input_std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    published_size: int | None = None  # the image size that its tensors' shapes may depend on
 
     def pooled(self, images: Tensor) -> Tensor:
         """Map normalised images to (N, channels[-1]) fp32 features, for a linear head."""

@@ -44,6 +44,7 @@ class TimmBackbone(Backbone):
             sizing: Any = {"img_size": image_size} if published.fixed_input_size else {}
             pooled = self._build_and_try((image_size, image_size), num_classes=0, **sizing)
             self.channels, self.strides = [pooled.shape[1]], [image_size]
+            self.published_size = published.input_size[-1] if sizing else None
         elif published.fixed_input_size:
             raise self._refusal(
                 "takes images of one size only, and a detector's canvas varies. Choose a "

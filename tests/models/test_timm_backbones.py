@@ -99,6 +99,18 @@ def test_features_equal_timms_own_with_its_published_weights(backbone):
     torch.testing.assert_close(found, theirs((images - mean) / std))
 
 
+def test_blocks_that_timm_leaves_out_of_its_feature_maps_are_counted():
+    publish("ghostnet_050")
+    setup = set_up("model=ssd", "model.backbone=timm:ghostnet_050.untrained", "weights=repository")
+    assert "blocks.8" in setup.data.warnings[0]
+
+
+def test_weights_that_fit_one_image_size_name_it():
+    publish("levit_128s")
+    with pytest.raises(InputError, match="made for image_size=224"):
+        set_up("model=classifier", "weights=repository")
+
+
 def test_frozen_and_split_batch_norm_keep_timms_activations():
     def built(norm):
         torch.manual_seed(0)
