@@ -150,7 +150,7 @@ def overhead(bench: Bench) -> Iterator[Row]:
     for peer, times in zip(peers, others, strict=True):
         above = [[each - min(bare) for each in side] for side in (ours, times)]
         yield Row(
-            f"Overhead an update / {peer.capitalize()}'s", "µs", above[0], above[1], at_most=1
+            f"Overhead per update / {peer.capitalize()}'s", "µs", above[0], above[1], at_most=1
         )
 
 
