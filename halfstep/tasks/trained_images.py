@@ -31,7 +31,7 @@ def continue_split(dataset: Dataset, saved: Metadata) -> tuple[Dataset, Metadata
         return dataset, metadata
     before = _record(saved)
     withdrawn = saved.get(_WITHDRAWN, [])
-    if saved and saved["fingerprint"] != metadata["fingerprint"]:
+    if saved.get("fingerprint") not in (None, metadata["fingerprint"]):
         withdrawn = np.flatnonzero(np.isin(_keys(dataset)["val"], before).any(axis=1)).tolist()
         if RECORD not in saved and dataset.is_held_out:
             dataset.notes.append(
