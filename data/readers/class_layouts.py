@@ -144,7 +144,8 @@ def _by_lists(by_class: ByClass, index: FileIndex, ledger: Ledger) -> Layout:
         roles |= {
             file: role.replace("trainval", "train") for [file] in filter(None, entries.values())
         }
-        stale = [f"{lists[role]}, line {number}" for number in entries if not entries[number]]
+        heading = 1 if split_path(lists[role])[2] == ".csv" else 0
+        stale = [f"{lists[role]}, line {at}" for at in entries if not entries[at] and at != heading]
         if any(entries.values()):
             ledger.used.add(lists[role])
             ledger.count("Lines of a list that name no one image", stale)

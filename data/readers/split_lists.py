@@ -7,12 +7,14 @@ from collections.abc import Container, Iterator
 from contextlib import suppress
 from itertools import islice
 
+from halfstep.data.image_files import USUAL_SUFFIXES
 from halfstep.data.readers.file_index import FileIndex, split_path, written_parts
 from halfstep.data.readers.ledger import Ledger
 from halfstep.data.readers.split_names import plain_role, role_in_name, role_of
 from halfstep.errors import InputError
 
 _LINES_SAMPLED = 50
+_CELL = re.compile(r'"[^"]*"|[^\t,;"]+')
 
 
 def find_lists(index: FileIndex, labels: Container[str], ledger: Ledger) -> dict[str, list[str]]:
@@ -40,7 +42,11 @@ def is_plain_list(file: str) -> bool:
 
 
 def list_entries(file: str, ledger: Ledger) -> Iterator[tuple[int, str]]:
+    is_table = split_path(file)[2] == ".csv"
     for number, line in enumerate(ledger.read_text(file).splitlines(), start=1):
+        if is_table and not line.startswith("#"):  # The file's name may be in any column.
+            cells = (cell.strip('" ') for cell in _CELL.findall(line))
+            line = next((cell for cell in cells if split_path(cell)[2] in USUAL_SUFFIXES), line)
         if (entry := line.strip().strip("\"'")) and not entry.startswith("#"):
             yield number, entry
 

@@ -119,6 +119,7 @@ def test_split_folders_of_a_detection_set(tmp_path, train, val):
         {"train_list.txt": "a\nb\nc", "val_list.txt": "d\ne"},
         {"x_train.txt": "a.jpg 1\nb.jpg -1", "y_train.txt": "c 1", "x_val.txt": "d 1\ne -1"},
         {"train.csv": "file,class\na.jpg,x\nb.jpg,x\nc.jpg,x", "dev.csv": "d.jpg,x\ne.jpg,x"},
+        {"val.csv": ',class,file\n0,x,d.jpg\n1,"x, y","e.jpg"'},
         {"validation_files.txt": "d\ne", "training.txt": "epoch 1 loss 0.3"},
     ],
 )
