@@ -80,7 +80,7 @@ def download_from_hub(source: str) -> Path:
         case errors.RepositoryNotFoundError():
             fix = "No such repository is visible: check the name, and set HF_TOKEN if it is private"
         case errors.LocalEntryNotFoundError():
-            fix = "It is not cached, and the hub is offline: check the network and HF_HUB_OFFLINE"
+            fix = "The hub is offline or refuses it: check the name, the network and HF_HUB_OFFLINE"
         case _:
             fix = "Check the name, as hf:OWNER/NAME, and the network"
     raise InputError(
