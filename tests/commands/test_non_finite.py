@@ -119,3 +119,14 @@ def test_audit_leads_a_diverged_run_back_to_a_good_checkpoint(halfstep, family):
     assert "at step 3." in paste(halfstep, advice, "train").out
     summary = summary_of("run-retry1")
     assert (summary["status"], summary["skipped_updates"]) == ("finished", 0)
+
+
+@pytest.mark.parametrize("saving", ["default", "none"])
+def test_a_run_with_no_good_checkpoint_is_started_again(halfstep, saving):
+    keys = (*CLASSIFIER, "optimizer=sgd", *DIVERGING, "epochs=5", f"checkpoint={saving}")
+    advice = halfstep.train(*keys, "run_dir=run", status=1).err
+    if saving == "default":
+        advice = paste(halfstep, advice, "audit").out
+    paste(halfstep, advice, "train")
+    summary = summary_of("run-retry1")
+    assert (summary["status"], summary["step"], summary["skipped_updates"]) == ("finished", 15, 0)
