@@ -1,7 +1,7 @@
 """Making a split from chosen images of other splits."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,9 @@ def gather(*parts: tuple[Any, Sequence[int]]) -> Any:
     images = _GatheredImages([split.images for split in splits], np.array(rows, np.int64))
     sizes = np.concatenate([split.sizes[list(indices)] for split, indices in parts])
     if splits[0].has_boxes:
-        return Split.gather(images, sizes.tolist(), [splits[n].objects(at) for n, at in rows])
+        gathered = Split.gather(images, sizes.tolist(), [splits[n].objects(at) for n, at in rows])
+        areas = [np.split(split.object_areas(), split.offsets[1:-1]) for split in splits]
+        return replace(gathered, stated_areas=np.concatenate([areas[n][at] for n, at in rows]))
     labels = np.concatenate([split.labels[list(indices)] for split, indices in parts])
     return ImageSplit(images, sizes, labels)
 

@@ -77,4 +77,5 @@ def _prepare(
     loaded: LoadedModel[Any], config: EvalConfig, request: ModelRequest
 ) -> tuple[str, EvaluationData]:
     dataset, split = read_scored_split(loaded, request, config.split)
-    return split, loaded.task.evaluation_data(loaded, dataset, split, config.batch_size)
+    name = split if len(dataset.splits) > 1 else "all"  # Readers call any lone split `train`.
+    return name, loaded.task.evaluation_data(loaded, dataset, split, config.batch_size)

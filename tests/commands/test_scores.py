@@ -141,10 +141,19 @@ def test_evals_results_fit_the_datasets_own_coco_file(halfstep, monkeypatch):
     halfstep.train("stop_after=1", "run_dir=run")
     monkeypatch.setattr(api.Detector, "detections", detections)
     monkeypatch.setattr("halfstep.data.readers.index_cache.MIN_IMAGES", 1)
-    for _ in ("read", "from the index cache"):
-        out = halfstep("eval", "weights=run", "data.root=set", "run_dir=out").out
+    for keys in ([], [], ["split=all"]):  # The later ones come from the index cache.
+        out = halfstep("eval", "weights=run", "data.root=set", "run_dir=out", *keys).out
         assert_pycocotools_agrees("out", "set/labels.json")
-    for text in ("AP75", "AP small", "(95%: ", "F1", "FP", "min_score=0.", "(step 1"):
+    for text in (
+        "AP75",
+        "AP small",
+        "(95%: ",
+        "F1",
+        "FP",
+        "min_score=0.",
+        "(step 1",
+        "(split all)",
+    ):
         assert text in out
 
 
