@@ -51,10 +51,15 @@ def gather(*parts: tuple[Any, Sequence[int]]) -> Any:
 
 def join(splits: Sequence[Any]) -> Any:
     """All their images. A file that several splits list is taken once."""
+    return gather(*without_repeats(splits))
+
+
+def without_repeats(splits: Sequence[Any]) -> list[tuple[Any, list[int]]]:
+    """Each split, with the indices of the images that no earlier one lists."""
     seen: set[Path | None] = set()
     parts = []
     for split in splits:
         paths = [split.images.path(at) for at in range(len(split))]
         parts.append((split, [at for at, path in enumerate(paths) if path not in seen]))
         seen.update(filter(None, paths))
-    return gather(*parts)
+    return parts

@@ -98,12 +98,12 @@ def _read_training(typed: Sequence[str]) -> tuple[Any, ...]:
 
 
 def _read_check(typed: Sequence[str]) -> tuple[Any, ...]:
-    return (read_check_config(parse_arguments(typed)),)
+    return read_check_config(parse_arguments(typed))
 
 
 _COMMANDS = {
     "train": _Command("train", "Train a model, or resume a run", TrainConfig, _read_training),
-    "check": _Command("check", "Count, check and draw a dataset", CheckConfig, _read_check),
+    "check": _Command("check", "Check a dataset, and find bad labels", CheckConfig, _read_check),
     "eval": _using_a_model("evaluate", "Score a model on a dataset", EvalConfig),
     "predict": _using_a_model("predict", "Run a model on images", PredictConfig),
     "export": _using_a_model(

@@ -1,21 +1,26 @@
-"""`halfstep check`: what a dataset holds, and what is wrong with it, before any training."""
+"""`halfstep check`: what a dataset holds, and what is wrong with it and its labels."""
 
 import filecmp
 import logging
 from collections import defaultdict
 from collections.abc import Mapping
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 
-from halfstep.config.datasets import DataBase, ImageData
-from halfstep.config.tools import CheckConfig
+from halfstep.config.datasets import DataBase, DetectionData, ImageData
+from halfstep.config.tools import CheckConfig, ModelRequest
 from halfstep.data.dataset import DetectionDataset, ImageDataset, ImageSplit, Split
 from halfstep.data.readers.class_folders import NoImagesError
 from halfstep.data.readers.detection import NoLabelsError
 from halfstep.engine.checkpoint.run_files import make_report_folder
-from halfstep.errors import bulleted
+from halfstep.errors import InputError, bulleted
 from halfstep.files import user_path, write_json
+from halfstep.inference.label_check import check_labels
+from halfstep.inference.loading import load_model
+from halfstep.inference.scored_split import config_for_reading
+from halfstep.tasks.base import LoadedModel
 from halfstep.tasks.datasets import read_detection_dataset, read_image_dataset
 from halfstep.terminal import table
 from halfstep.visualization.dataset_pictures import draw_dataset
@@ -23,8 +28,9 @@ from halfstep.visualization.dataset_pictures import draw_dataset
 log = logging.getLogger(__name__)
 
 
-def check(config: CheckConfig) -> int:
-    dataset = _read(config)
+def check(config: CheckConfig, request: ModelRequest | None) -> int:
+    loaded = request and load_model(config, request)
+    dataset = _read_for(loaded, request) if loaded and request else _read(config)
     classes = len(dataset.classes)
     counts = {
         name: np.bincount(split.labels, minlength=classes)[:classes].tolist()
@@ -70,10 +76,26 @@ def check(config: CheckConfig) -> int:
         "left_out": dataset.left_out,
         "notes": notes,
     }
+    written = draw_dataset(dataset, folder)
+    if loaded:
+        summary["label_issues"], files = check_labels(loaded, dataset, config, folder)
+        written += files
     write_json(folder / "summary.json", summary)
-    pictures = draw_dataset(dataset, folder)
-    log.info(f"Training can start. Wrote {', '.join(['summary.json', *pictures])} to {folder}")
+    log.info(f"Training can start. Wrote {', '.join(['summary.json', *written])} to {folder}")
     return 0
+
+
+def _read_for(loaded: LoadedModel[Any], request: ModelRequest) -> DetectionDataset | ImageDataset:
+    """The kind of dataset that the model takes."""
+    if not loaded.task.can_check_labels:
+        raise InputError(
+            f"weights={loaded.weights.origin}: {loaded.config.model.name} cannot judge labels. "
+            "Name a detector or a classifier, or leave weights= out."
+        )
+    data = config_for_reading(loaded, request).data
+    if isinstance(data, DetectionData):
+        return read_detection_dataset(data, to_train=True, decode=True)
+    return read_image_dataset(data, to_train=True, decode=True)
 
 
 def _read(config: CheckConfig) -> DetectionDataset | ImageDataset:

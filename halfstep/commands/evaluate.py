@@ -33,7 +33,7 @@ def evaluate(config: EvalConfig, request: ModelRequest) -> int:
     with process_group() as processes:
         loaded = processes.run_on_all(lambda: load_model(config, request))
         split, data = processes.run_on_all(lambda: _prepare(loaded, config, request))
-        batches, evaluator, images, _ = data
+        batches, evaluator, images, *_ = data
         folder = processes.run_on_main(lambda: make_report_folder(config.run_dir, "eval"))
         precision = loaded.precision
         log.info(f"Scoring {loaded.weights.origin} on {images:,} images, in {precision.name}.")

@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from halfstep.config.arguments import SOURCE_FLAGS, parse_arguments, parse_values
 from halfstep.config.datasets import DetectionData
 from halfstep.config.schema import PrecisionChoice, TrainConfig
 from halfstep.config.section import (
     Count,
+    CountOrZero,
     Device,
     Devices,
     Fraction,
@@ -92,10 +93,15 @@ class ExportConfig(UsesModel):
         return self
 
 
-class CheckConfig(Section):
-    data: DetectionData
-    run_dir: Text | None = None
-    """The folder for the results. Null: a new one under outputs/."""
+class CheckConfig(RunsBatches):
+    # With weights, the typed `data` keys go to the model's own config instead.
+    data: DetectionData = Field(default_factory=lambda: DetectionData(name="detection"))
+    weights: Text | None = None  # type: ignore[assignment]
+    """A trained detector or classifier, to rank likely missing, wrong and misplaced labels."""
+    top: CountOrZero = 60
+    """How many of the ranked labels to draw. The CSV file lists them all."""
+    workers: Workers = 0
+    """Data loader workers."""
 
 
 class CompareConfig(Section):
@@ -126,11 +132,18 @@ def read_tool_config(typed: dict[str, str], schema: type[S]) -> tuple[S, ModelRe
     return validate(parse_values(own, schema), schema), request
 
 
-def read_check_config(typed: dict[str, str]) -> CheckConfig:
+def read_check_config(typed: dict[str, str]) -> tuple[CheckConfig, ModelRequest | None]:
+    """With `weights`, the `data` keys apply on top of the run's, as they do for `eval`."""
+    typed = {key.lstrip("+"): text for key, text in typed.items()}
+    if typed.get("weights", "null") != "null":
+        return read_tool_config(typed, CheckConfig)
+    model_keys = CheckConfig.model_fields.keys() - {"data", "run_dir", "weights"} | {"model"}
+    if unused := [key for key in typed if key.partition(".")[0] in model_keys]:
+        raise InputError(f"{unused[0]}: applies only with weights=RUN. Add that, or leave it out.")
     tree: Tree = {"data": {"name": "detection"}}
     for key, value in parse_values(typed, CheckConfig).items():
         set_key(tree, key, value)
-    return validate(tree, CheckConfig)
+    return validate(tree, CheckConfig), None
 
 
 def read_compare_arguments(arguments: Sequence[str]) -> tuple[CompareConfig, list[str]]:

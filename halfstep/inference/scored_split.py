@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from halfstep.config.schema import TrainConfig
 from halfstep.config.targets import WITHHELD
 from halfstep.config.tools import ModelRequest
 from halfstep.config.validation import with_values
@@ -53,11 +54,7 @@ def _read(
     if _names_own_data(loaded, request):
         dataset = task.read_dataset(config, to_train=holds_out)
         return (continue_split(dataset, saved)[0], True) if holds_out else (dataset, False)
-    if config.data.is_generated or config.data.root == WITHHELD:
-        raise InputError("data.root is needed: the dataset to score the model on.")
-    version = request.values.get("data.reader_version", READER_VERSION)
-    newest_rules = with_values(config, {"data.reader_version": version})
-    dataset = task.read_dataset(newest_rules, to_train=needs_training_split)
+    dataset = task.read_dataset(_for_other_data(config, request), to_train=needs_training_split)
 
     # The run's dataset may have been moved or copied, or be named by another of its files.
     is_unsplit = needs_training_split or "val" not in dataset.splits
@@ -69,6 +66,19 @@ def _read(
         if own and _is_the_runs(own, saved):
             return continue_split(own, saved)[0], True
     return dataset, False
+
+
+def config_for_reading(loaded: LoadedModel[Any], request: ModelRequest) -> TrainConfig:
+    """The run's own dataset is read by the run's rules, and any other by the newest."""
+    is_own = _names_own_data(loaded, request)
+    return loaded.config if is_own else _for_other_data(loaded.config, request)
+
+
+def _for_other_data(config: TrainConfig, request: ModelRequest) -> TrainConfig:
+    if config.data.is_generated or config.data.root == WITHHELD:
+        raise InputError("data.root is needed: the dataset to score the model on.")
+    version = request.values.get("data.reader_version", READER_VERSION)
+    return with_values(config, {"data.reader_version": version})
 
 
 def _names_own_data(loaded: LoadedModel[Any], request: ModelRequest) -> bool:

@@ -17,6 +17,7 @@ from halfstep.engine.checkpoint.weight_sources import Weights
 from halfstep.engine.contract import Batch, Evaluator, Model
 from halfstep.engine.precision import Precision
 from halfstep.errors import InputError
+from halfstep.models.label_issues import LabelIssue
 from halfstep.visualization.scores import Analysis
 
 # A checkpoint's `data`: `classes`, `train_images`, the dataset's `fingerprint`, and what the task
@@ -50,6 +51,7 @@ class EvaluationData(NamedTuple):
     evaluator: Evaluator[Any]
     samples: int  # how many are scored
     analyse: Callable[[list[Any]], Analysis] = lambda _outputs: Analysis()  # for a report
+    label_issues: Callable[[list[Any]], list[LabelIssue]] = lambda _outputs: []
 
 
 class TaskData(NamedTuple):
@@ -109,6 +111,7 @@ class Task(ABC, Generic[DatasetT, ModelT]):
     """The abstract methods give training, resuming and evaluation. The others are optional."""
 
     can_predict = False
+    can_check_labels = False  # True if `evaluation_data` gives `label_issues`
     next_command = ""  # what to suggest doing with a finished run that cannot predict
     prediction_hint = "Train a classifier on it: model=classifier freeze=backbone weights=RUN"
     evaluates_with_training_split = False

@@ -23,6 +23,7 @@ from halfstep.tasks.base import EvaluationData, ExportSpec, LoadedModel, Predict
 from halfstep.tasks.datasets import match_classes, require_ground_truth
 from halfstep.tasks.exported_models import ExportedClassifier
 from halfstep.tasks.images import ImageTask, centre_views, export_metadata, store
+from halfstep.tasks.label_issues import issues_from_classes
 from halfstep.tasks.own_evaluation import with_own_evaluation
 from halfstep.tasks.user_model import build_user_model
 from halfstep.visualization.scores import Analysis
@@ -32,6 +33,7 @@ Loaded = LoadedModel[ImageClassifier]
 
 class ClassificationTask(ImageTask[ImageClassifier]):
     can_predict = True
+    can_check_labels = True
 
     def build_model(self, config: TrainConfig, classes: Sequence[str]) -> ImageClassifier:
         if not classes and config.data.is_own:
@@ -73,7 +75,9 @@ class ClassificationTask(ImageTask[ImageClassifier]):
         stored = store(loaded.config, dataset, relabelled)
         views = centre_views(loaded.config, [(stored, known)], batch_size)
         evaluator = with_own_evaluation(loaded.model, AccuracyEvaluator(names))
-        return EvaluationData(views, evaluator, len(known), partial(_analyse, relabelled, names))
+        analyse = partial(_analyse, relabelled, names)
+        issues = partial(issues_from_classes, dataset.splits[split], labels, len(names))
+        return EvaluationData(views, evaluator, len(known), analyse, issues)
 
     def predict(
         self, loaded: Loaded, batch: Batch, min_score: float | None

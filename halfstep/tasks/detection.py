@@ -40,6 +40,7 @@ from halfstep.tasks.datasets import (
     require_ground_truth,
 )
 from halfstep.tasks.exported_models import ExportedDetector
+from halfstep.tasks.label_issues import issues_from_detections
 from halfstep.tasks.own_data import fresh_samples
 from halfstep.tasks.own_evaluation import with_own_evaluation
 from halfstep.tasks.user_model import build_user_model
@@ -58,6 +59,7 @@ _RCNN_SIZE = 1088  # A 4:3 image's short side is then about 800, as torchvision 
 
 class DetectionTask(base.Task[DetectionDataset, Detector]):
     can_predict = True
+    can_check_labels = True
 
     def read_dataset(self, config: TrainConfig, *, to_train: bool) -> DetectionDataset:
         _stride(config.model, config.image_size)  # Refuse a bad size before the slow reading.
@@ -140,7 +142,9 @@ class DetectionTask(base.Task[DetectionDataset, Detector]):
             for warning in size_warnings([(known, images)], loaded.model.max_detections):
                 log.warning(warning)
         renamed = replace(dataset, classes=names)
-        return _evaluation_data(loaded.model, renamed, known, images, batch_size)
+        data = _evaluation_data(loaded.model, renamed, known, images, batch_size)
+        issues = partial(issues_from_detections, dataset.splits[split], labels, len(names))
+        return data._replace(label_issues=issues)
 
     def join_splits(self, splits: Sequence[Any]) -> Any:
         return join(splits)

@@ -100,7 +100,7 @@ class Divergence:
 
     def _has_finite_outputs(self, updater: Updater) -> bool:
         """Evaluate one batch, since batch norm can hide exploded weights while it trains."""
-        batches, evaluator, samples, _ = self._setup.data.validation
+        batches, evaluator, samples, *_ = self._setup.data.validation
         first = load_batches(batches, range(min(samples, 1)), workers=0, device=updater.device)
         model = updater.ema.model if updater.ema else updater.model
         outputs = collect_outputs(
