@@ -58,10 +58,10 @@ class Command:
         return self("train", f"resume={source}", *arguments, status=status)
 
 
-def start_training(*arguments, **options):
+def start_training(*arguments, program=NARROW_CLI, **options):
     """The narrowed models in a process of their own, for tests that send it signals."""
     return subprocess.Popen(
-        [*NARROW_CLI, "train", *map(str, arguments)],
+        [*program, "train", *map(str, arguments)],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

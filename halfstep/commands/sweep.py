@@ -32,10 +32,10 @@ def sweep(plan: Sweep) -> int:
     root = make_output_folder(plan.run_dir, "sweep").resolve()
     planned = {job.folder_in(root): job.swept for job in plan.jobs}
 
-    stopped_by, problem = 0, ""
+    stopped_by, problem, mode = 0, "", plan.example.config.direction
     with ExitStack() as held:
         stop = None if plan.has_own_launcher else held.enter_context(StopRequest())
-        pool = JobPool(slots, len(plan.jobs), stop)
+        pool = JobPool(slots, len(plan.jobs), -math.inf if mode == "max" else math.inf, stop)
         try:
             plan.run(root, pool.run)
             if stop:
@@ -53,7 +53,7 @@ def sweep(plan: Sweep) -> int:
     }
     _report(root, records, planned)
     if plan.has_own_sweeper:
-        _name_the_best(latest, plan.example.config.direction)
+        _name_the_best(latest, mode)
     failed = [title_of(record.swept) for record in latest.values() if record.has_failed]
     if stopped_by or failed or problem:
         log.info(f"To continue, repeat the command with {argument('run_dir', root)}")

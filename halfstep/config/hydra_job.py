@@ -42,7 +42,11 @@ class HydraJob:
                 return _with_logging(train, self.request)
             with _folder_for(self.request, name) as folder:
                 request = request_from(self.loader.latest, self.request.typed, folder)
-                return _with_callbacks(train, request, self.loader)
+                hydra = self.loader.latest.config.hydra
+                if hydra.callbacks or hydra.output_subdir or hydra.job.env_set:
+                    return _with_callbacks(train, request, self.loader)
+                # Hydra's own runner has nothing to add, and cannot hold a folder such as `${x`.
+                return HydraJob(request).run(train, name)
 
 
 def read_job(typed: dict[str, str], *, reads_own_root: bool = True) -> HydraJob | None:
@@ -111,7 +115,8 @@ def _with_callbacks(train: Callable[[TrainRequest], T], request: TrainRequest, l
         callbacks = Callbacks(config)
     callbacks.on_run_start(config=config, config_name=loader.config_name)
     context = HydraContext(config_loader=loader, callbacks=callbacks)
-    ended = run_job(task, config, "hydra.run.dir", None, context, configure_logging=False)
+    with explained():
+        ended = run_job(task, config, "hydra.run.dir", None, context, configure_logging=False)
     callbacks.on_run_end(config=config, config_name=loader.config_name, job_return=ended)
     if errors:
         raise errors[0]

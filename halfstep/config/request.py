@@ -1,6 +1,7 @@
 """What was typed after `halfstep train`, composed, and checked as far as it can be without data."""
 
 import json
+import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -27,6 +28,8 @@ from halfstep.config.targets import escaped
 from halfstep.config.validation import Tree, flatten, validate, with_values
 from halfstep.errors import InputError
 from halfstep.files import user_path
+
+log = logging.getLogger(__name__)
 
 _INHERITED = "HALFSTEP_REQUEST"
 
@@ -79,7 +82,10 @@ class TrainRequest:
 
 def read_request(typed: dict[str, str]) -> TrainRequest:
     with as_hydra_app():
-        return request_from(compose_run(typed), typed)
+        composition = compose_run(typed)
+        if composition.is_set("hydra.sweeper.params"):
+            log.warning("hydra.sweeper.params is not used, since only `halfstep train` sweeps.")
+        return request_from(composition, typed)
 
 
 def read_config(typed: dict[str, str]) -> TrainConfig:

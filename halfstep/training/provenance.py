@@ -6,6 +6,7 @@ import logging
 import platform
 import shlex
 import subprocess
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 
 from halfstep import __version__
+from halfstep.config.models import FIT_MODEL
 from halfstep.config.recipe import PROVENANCE, latest_recipe
 from halfstep.config.request import TrainRequest
 from halfstep.engine.checkpoint.run_folder import RunFolder
@@ -53,11 +55,11 @@ def record_start(
         recipe = request.with_model(model).recipe  # `weights` has chosen the model.
     # A resume that names its run composes too little to stand in for a recipe that is missing.
     recipe_now = recipe.after(before) if before else recipe if request.new_run else None
-    on_gpu = updater.device.type == "cuda"
+    on_gpu, command = updater.device.type == "cuda", ["halfstep", "train", *request.arguments]
     start = {
         "time": datetime.now().astimezone().isoformat(timespec="seconds"),
         "step": step,
-        "command": shlex.join(["halfstep", "train", *request.arguments]),
+        "command": shlex.join(sys.orig_argv if model == FIT_MODEL else command),
         "overrides": request.hydra["overrides"]["task"],
         "choices": recipe_now.choices if recipe_now else request.choices,
         "working_folder": request.hydra["runtime"]["cwd"],

@@ -77,7 +77,7 @@ class _Pending:
 
     def __float__(self) -> float:
         self.pool.wait_for(self.folder)
-        return best_score(self.folder)
+        return self.pool.worst if math.isnan(score := best_score(self.folder)) else score
 
 
 @dataclass
@@ -86,6 +86,7 @@ class JobPool:
 
     slots: list[dict[str, str]]
     total: int  # 0 where a sweeper chooses the jobs
+    worst: float  # A failed job's score. NaN would end Optuna's whole search.
     stop: StopRequest | None  # None under a launcher plugin, whose workers take their own signals
     started_at: float = field(default_factory=time.time)
     _running: dict[int, _Running] = field(default_factory=dict)
@@ -96,7 +97,7 @@ class JobPool:
                 held.enter_context(messages_on_console())
             if isinstance(job, InputError):
                 log.warning(f"A job is refused, and counts as failed: {job}")
-                return math.nan
+                return self.worst
             if len(self.slots) > 1:
                 self._start(job, folder)
                 return _Pending(self, folder)

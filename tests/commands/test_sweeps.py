@@ -24,6 +24,7 @@ from tests.support import (
     tensorboard_steps,
     wait_for_steps,
     write_files,
+    write_images,
     write_voc,
 )
 
@@ -31,6 +32,10 @@ from tests.support import (
 def results(folder):
     with Path(folder, "results.csv").open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
+
+
+def optunas_best(folder):
+    return yaml.safe_load(Path(folder, "optimization_results.yaml").read_text())["best_params"]
 
 
 def plan(*arguments):
@@ -53,7 +58,8 @@ def sweep(halfstep, monkeypatch):
 def kill_at_second_step(folder, pattern, *keys):
     """Start a real sweep, and kill its launcher while a job waits. That job must die with it."""
     write_files({"stalling.py": STALLING})
-    with start_training(*SMALLEST_RUN, *keys, STALL, "callbacks.stall.seconds=999") as process:
+    keys = (*SMALLEST_RUN, *keys, STALL, "callbacks.stall.seconds=999")
+    with start_training(*keys, program=[sys.executable, "-m", "halfstep"]) as process:  # no torch
         wait_for_steps(process, folder, f"{pattern}/checkpoints/last.pt")
         process.kill()
         process.communicate(timeout=60)  # The job holds this output open for as long as it lives.
@@ -136,10 +142,7 @@ def test_a_job_of_version_0_1_is_found_unless_its_file_was_edited(halfstep, tmp_
     assert plan(*keys).jobs[0].folder_in(tmp_path) != old
 
 
-@pytest.mark.parametrize(
-    ("monitor", "metric", "pick"), [("null", "top1", max), ("loss", "loss", min)]
-)
-def test_optuna_names_the_trial_with_the_best_monitored_score(sweep, monitor, metric, pick):
+def test_optuna_names_the_trial_with_the_highest_top1(sweep):
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
     search = """# @package _global_
 defaults: [override /hydra/sweeper: optuna]
@@ -150,22 +153,33 @@ hydra:
     params: {optimizer.lr: 'tag(log, interval(1e-5, 1e-1))', seed: 'range(0, 99)'}
 """
     write_files({"conf/experiment/search.yaml": search})
-    keys = ("experiment=search", f"monitor={monitor}", "data.generated.val_images=60")
-    out = sweep("-m", *keys, "run_dir=sweep").out
-    scores = {row["optimizer.lr"]: float(row[f"best_{metric}"]) for row in results("sweep")}
-    best = yaml.safe_load(Path("sweep/optimization_results.yaml").read_text())["best_params"]
+    out = sweep("-m", "experiment=search", "data.generated.val_images=60", "run_dir=sweep").out
+    scores = {row["optimizer.lr"]: float(row["best_top1"]) for row in results("sweep")}
+    best = str(optunas_best("sweep")["optimizer.lr"])
     assert len(scores) == 4
-    assert scores[str(best["optimizer.lr"])] == pick(scores.values())
-    assert len(set(scores.values())) > 1
-    assert f"Best job: optimizer.lr={best['optimizer.lr']}" in out
+    assert scores[best] == max(scores.values()) > min(scores.values())
+    assert f"Best job: optimizer.lr={best}" in out
 
 
-def test_joblibs_launcher_runs_jobs_in_its_workers(halfstep):
+def test_optuna_minimises_a_monitored_loss_and_outlives_a_failed_trial(sweep):
+    pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
+    search = ("-m", "hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "monitor=loss")
+    keys = ("hydra.sweeper.n_trials=3", "data.root=a,b,nowhere", "run_dir=sweep")
+    write_images("a", {"cat": 3, "dog": 3})
+    write_images("b", {"cat": 3, "dog": 3, "emu": 3, "fox": 3})
+    assert "1 of 3 jobs failed" in sweep(*search, *keys, status=1).err
+    rows = [row for row in results("sweep") if row["status"] == "finished"]
+    losses = {row["data.root"]: float(row["best_loss"]) for row in rows}
+    assert losses[optunas_best("sweep")["data.root"]] < max(losses.values())
+
+
+def test_joblibs_launcher_runs_a_job_in_its_worker(sweep):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     from joblib.externals.loky import get_reusable_executor
 
-    keys = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "seed=${hydra:job.num}")
-    halfstep("train", "-m", *SMALLEST_RUN, *keys, "+repeat=a,b", "notes=${repeat}", "run_dir=sweep")
+    keys = ("-m", "seed=${hydra:job.num}", "notes=${repeat}", "run_dir=sweep")
+    sweep(*keys, "+repeat=choice(a)")  # A worker's job is a real process, so one is enough.
+    sweep(*keys, "+repeat=a,b", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
     get_reusable_executor().shutdown()
     rows = [(row["repeat"], row["seed"], row["status"]) for row in results("sweep")]
     assert rows == [("a", "0", "finished"), ("b", "1", "finished")]

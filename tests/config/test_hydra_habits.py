@@ -6,6 +6,7 @@ import subprocess
 import sys
 from datetime import date
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import yaml
@@ -14,7 +15,9 @@ from hydra.core.hydra_config import HydraConfig
 
 import halfstep as api
 from halfstep.config.arguments import parse_arguments
+from halfstep.config.fit_request import read_fit_request
 from halfstep.config.groups import BUILT_IN, is_shipped
+from halfstep.config.hydra_job import read_job
 from halfstep.config.request import TrainRequest, read_request
 from halfstep.config.sweeps import read_sweep
 from halfstep.config.validation import flatten
@@ -231,6 +234,27 @@ def test_the_working_folders_config_is_laid_over_ours(root, line, expected):
 def test_a_request_knows_what_the_user_chose():
     lines = ("", "-cn bare", "model=yolov3", "-cn extends", "model.name=yolov3", "experiment=mine")
     assert [request_of(line).names_model for line in lines] == [False] * 2 + [True] * 4
+
+
+def test_verify_and_fit_take_the_users_own_groups(halfstep):
+    keys = ("--config-dir=other", "experiment=far", "+paths=cluster", "notes=${paths.data}")
+    fitted = read_fit_request(parse_arguments(keys)).new_run
+    assert (fitted.model.name, fitted.epochs, fitted.notes) == ("fit", 5, "/mnt/data")
+    with mock.patch("halfstep.commands.verify.run_verification") as verification:
+        halfstep("verify", *keys, "+size=big")
+    verified = verification.call_args.args[0].new_run
+    assert (verified.image_size, verified.epochs, verified.notes) == (640, 5, "/mnt/data")
+
+
+def test_the_model_of_the_weights_keeps_the_other_keys():
+    config = request_of("-cd other +size=big epochs=${seed} seed=2").with_model("ssd").new_run
+    assert (config.model.name, config.image_size, config.epochs) == ("ssd", 640, 2)
+
+
+def test_a_job_has_hydras_config_whatever_its_folders_name():
+    job = read_job(parse_arguments(["run_dir=it's ${odd"]))
+    folder = job.run(lambda _: HydraConfig.get().runtime.output_dir, str)
+    assert folder == str(Path("it's ${odd").resolve())
 
 
 def test_a_child_process_gets_its_parents_config(monkeypatch):
