@@ -207,6 +207,7 @@ class Loader(ConfigLoaderImpl):
                         cast(DictConfig, loaded.config).pop(group, None)
                 content = OmegaConf.to_container(loaded.config)
                 tree = {default.package: content} if default.package else cast(Tree, content)
+                _refuse_dotted_names(path, default.package, content)
                 last |= {key: Setting(path, value) for key, value in flatten(tree)}
                 latest.own_texts += flatten(tree) if path in files.own_files else []
         config = super()._compose_config_from_defaults_list(defaults, repo)
@@ -292,6 +293,15 @@ class Loader(ConfigLoaderImpl):
             is_chosen = choices.get(f"hydra/{name}") != "default" or latest.is_set(f"hydra.{name}")
             if not (is_wanted or is_chosen or hydra.verbose):
                 hydra[name] = {"version": 1, "root": None}
+
+
+def _refuse_dotted_names(file: str, package: str | None, content: Any) -> None:
+    for name in map(str, content):
+        if "." in name and f"{package or ''}.{name}".lstrip(".") in _KEYS:
+            section, _, rest = name.partition(".")
+            raise InputError(
+                f"{file}.yaml: '{name}' is one name in YAML. Nest it: {section}: {{{rest}: VALUE}}"
+            )
 
 
 def overrides_of(typed: Mapping[str, str], *, may_sweep: bool = False) -> list[str]:

@@ -181,8 +181,9 @@ def test_joblibs_launcher_runs_a_job_in_its_worker(sweep):
     sweep(*keys, "+repeat=choice(a)")  # A worker's job is a real process, so one is enough.
     sweep(*keys, "+repeat=a,b", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
     get_reusable_executor().shutdown()
-    rows = [(row["repeat"], row["seed"], row["status"]) for row in results("sweep")]
-    assert rows == [("a", "0", "finished"), ("b", "1", "finished")]
+    rows = results("sweep")
+    assert [(row["repeat"], row["status"]) for row in rows] == [(x, "finished") for x in "ab"]
+    assert [checkpoint_of(Path("sweep", row["run"]))["config"]["seed"] for row in rows] == [0, 1]
 
 
 def test_six_jobs_killed_in_the_third_and_repeated(sweep):

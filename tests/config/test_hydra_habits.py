@@ -32,6 +32,7 @@ FILES = {
     "conf/experiment/placed.yaml": GLOBAL + "hydra: {run: {dir: 'out/${seed}'}}",
     "conf/experiment/needy.yaml": GLOBAL + "data: {root: '???'}",
     "conf/experiment/typo.yaml": GLOBAL + "epoch: 3",
+    "conf/experiment/dotted.yaml": GLOBAL + "optimizer.lr: 0.1",
     "conf/experiment/headless.yaml": "epochs: 3",
     "conf/experiment/broken.yaml": GLOBAL + "epochs: [3",
     "conf/size/big.yaml": GLOBAL + "image_size: 640",
@@ -98,6 +99,7 @@ REFUSED = [
     ("+p.a=1 +p.b=2 seed=${p.a}", "'p.b' is not a key"),
     ("optimizer={lrr:1}", "Did you mean optimizer.lr?"),
     ("experiment=typo", "experiment/typo.yaml: 'epoch' is not a key. Did you mean epochs?"),
+    ("experiment=dotted", "dotted.yaml: 'optimizer.lr' is one name in YAML"),
     ("experiment=headless", "# @package _global_"),
     ("experiment=broken", "broken.yaml"),
     ("experiment=needy", "data.root is needed"),
@@ -247,7 +249,7 @@ def test_verify_and_fit_take_the_users_own_groups(halfstep):
 
 
 def test_the_model_of_the_weights_keeps_the_other_keys():
-    config = request_of("-cd other +size=big epochs=${seed} seed=2").with_model("ssd").new_run
+    config = request_of("-cd other +size=big epochs=${n} +n=2").with_model("ssd").new_run
     assert (config.model.name, config.image_size, config.epochs) == ("ssd", 640, 2)
 
 
