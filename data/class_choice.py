@@ -1,4 +1,4 @@
-"""Merging and selecting a dataset's classes, by `data.rename` and `data.classes`."""
+"""Merging and selecting a dataset's classes, and limiting the images of each."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from halfstep.class_names import clean_name
-from halfstep.data.dataset import SplitDataset
+from halfstep.data.dataset import ImageDataset, SplitDataset
 from halfstep.errors import InputError, did_you_mean
 
 DatasetT = TypeVar("DatasetT", bound=SplitDataset[Any])
@@ -74,6 +74,26 @@ class ClassChoice:
             if self.is_strict:
                 raise InputError(problem)
             notes.append(problem)
+
+
+def with_images_per_class(dataset: ImageDataset, limit: int) -> ImageDataset:
+    """Keep each class's first `limit` training images, which are the same for every seed."""
+    if not dataset.classes:
+        raise InputError("data.images_per_class: the images have no classes. Drop the key.")
+    train = dataset.train
+    is_kept = np.ones(len(train), np.bool_)
+    for label in np.unique(train.labels):
+        is_kept[np.flatnonzero(train.labels == label)[limit:]] = False
+    if not (dropped := np.flatnonzero(~is_kept).tolist()):
+        return dataset
+    why = "Training images left out by data.images_per_class"
+    files = [str(path) for at in dropped if (path := train.images.path(at))]
+    return replace(
+        dataset,
+        splits=dataset.splits | {"train": train.select(np.flatnonzero(is_kept))},
+        notes=[*dataset.notes, f"{why}: {len(dropped):,}."],
+        left_out=dataset.left_out | ({why: files} if files else {}),
+    )
 
 
 def _some(names: Sequence[str]) -> str:

@@ -117,9 +117,11 @@ class ImageSplit:
     def relabelled(self, new_labels: NDArray[np.int64]) -> "ImageSplit":
         """Give each class its new label. Images whose new label is -1 are left out."""
         labels = new_labels[self.labels]
-        kept = np.flatnonzero(labels >= 0)
-        images = cast(ImageFiles | ImageArray, self.images).select(kept)
-        return ImageSplit(images, self.sizes[kept], labels[kept])
+        return replace(self, labels=labels).select(np.flatnonzero(labels >= 0))
+
+    def select(self, rows: NDArray[np.int64]) -> "ImageSplit":
+        images = cast(ImageFiles | ImageArray, self.images).select(rows)
+        return ImageSplit(images, self.sizes[rows], self.labels[rows])
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ skip_bad: false
 accept_changes: false
 cache: null # if the resized images fit in cache_gib
 cache_gib: 4
+images_per_class: null # all
 centre_crop: null # 1 up to 64 px, else 0.875
 generated: {train_images: 1800, val_images: 300}
 augment: # All off. Each model's file turns on what it needs.

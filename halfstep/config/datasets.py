@@ -202,7 +202,15 @@ class ImageAugment(Augment):
 class ImageData(DataBase):
     centre_crop: Annotated[float, Field(gt=0, le=1)] | None = None
     """Classifier, MoCo: evaluation's centre crop fraction. Null: 1 up to 64 px, else 0.875."""
+    images_per_class: Annotated[int, Field(ge=1)] | None = None
+    """Classifier, MoCo: train on only each class's first N images. Null: on all."""
     augment: ImageAugment = ImageAugment()
+
+    @model_validator(mode="after")
+    def _can_limit_classes(self) -> Self:
+        if self.images_per_class and self.is_own:
+            raise ValueError("data.images_per_class does not apply to data.train. Use a Subset")
+        return self
 
     @property
     def kind(self) -> str:

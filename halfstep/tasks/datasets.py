@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from halfstep.class_names import match_names
 from halfstep.config.datasets import DataBase, DetectionData, ImageData
 from halfstep.config.validation import with_values
-from halfstep.data.class_choice import ClassChoice, DatasetT
+from halfstep.data.class_choice import ClassChoice, DatasetT, with_images_per_class
 from halfstep.data.dataset import NORMAL, DetectionDataset, ImageDataset, ImageSplit, Split
 from halfstep.data.readers.class_folders import read_class_folders
 from halfstep.data.readers.detection import Source, read_detection
@@ -63,6 +63,13 @@ def read_detection_dataset(
 
 
 def read_image_dataset(data: ImageData, *, to_train: bool, decode: bool = False) -> ImageDataset:
+    dataset = _read_all_images(data, to_train, decode)
+    if to_train and data.images_per_class:
+        return with_images_per_class(dataset, data.images_per_class)
+    return dataset
+
+
+def _read_all_images(data: ImageData, to_train: bool, decode: bool) -> ImageDataset:
     if data.is_own:
         return read_own_dataset(data, has_boxes=False, to_train=to_train)
     choice = _class_choice(data, to_train)

@@ -93,3 +93,16 @@ def test_streaming_through_workers_equals_living_on_the_device(halfstep):
     halfstep.train(*keys, "run_dir=resident")
     halfstep.train(*keys, "run_dir=streamed", "data.cache=false", "workers=2")
     assert_same_run("streamed", "resident")
+
+
+def test_a_few_images_of_each_class(halfstep):
+    write_images("pets", {"train/cat": 5, "train/dog": 2, "val/cat": 4, "val/dog": 4})
+    keys = (*FAMILIES["classifier"], "data.root=pets", "data.images_per_class=3")
+    result = halfstep.train(*keys, "run_dir=run", "stop_after=1")
+    assert "train 5 images; val 8 images" in result.out
+    assert "left out by data.images_per_class: 2." in result.out + result.err
+    halfstep.resume("run")
+
+    write_images("unlabelled", {".": 8})
+    keys = (*FAMILIES["moco"], "data.root=unlabelled", "data.images_per_class=3")
+    assert "have no classes" in halfstep.train(*keys, status=2).err

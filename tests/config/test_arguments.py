@@ -46,7 +46,7 @@ def config_of(*arguments):
         (["data.root=nowhere"], "data.root=nowhere: does not exist"),
         (["data.root=."], "holds no detection labels"),
         (["data=cifar10"], "does not suit model=yolov3_tiny"),
-        (["model.backbone=resnet18"], "does not apply to the chosen model"),
+        (["model.queue_size=8"], "does not apply to the chosen model"),
         (["model=ssd", "model.backbone=resnet19"], "Did you mean resnet18?"),
         (["optimizer.rho=0.1"], "need optimizer=sam"),
         (["data.images=."], "data.annotations"),
