@@ -47,6 +47,11 @@ def test_two_views(halfstep, example):
     keys = ("data.train.count=64", "epochs=2", "batch_size=16", "accumulation=x2", "run_dir=run")
     halfstep("train", "model=byol", *keys, "plots=false", "device=cpu")
     assert summary_of("run")["metrics"]["knn_top1"] > 0.5  # Chance is a quarter.
+    # An export holds no datasets, so those of the model's file are scored.
+    halfstep("export", "weights=run", "model=byol", "format=safetensors", "out=x.safetensors")
+    assert (
+        "on 64 images" in halfstep("eval", "weights=x.safetensors", "model=byol", "plots=false").out
+    )
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,8 @@ from halfstep.tasks.trained_images import RECORD
 
 log = logging.getLogger(__name__)
 
+_DATA_SOURCES = ("root", "images", "annotations", "names", "train", "val")
+
 
 def load_model(options: UsesModel, request: ModelRequest) -> LoadedModel[Any]:
     source = options.weights
@@ -150,7 +152,7 @@ def _read_foreign_model(
 def _forget_replaced_data(data: Tree, request: ModelRequest) -> None:
     """Typed files replace the run's own datasets, and typed datasets replace its files."""
     typed = {key.split(".")[1] for key in request.values if key.startswith("data.")}
-    if data.get("root") == WITHHELD and (typed & {"annotations"} or "data" in request.typed):
+    if data.get("root") == WITHHELD and "annotations" in typed:
         data["root"] = None
     if typed & {"root", "annotations"} and "data" not in request.typed:
         data.update(train=None, val=None)
@@ -176,8 +178,11 @@ def _saved_config(
         raise InputError(
             f"model={request.name}: {source} holds {tree['model']['name']}. Leave model= out."
         )
-    if "data" in request.typed and request.groups["data"].get("name") != tree["data"]["name"]:
-        tree["data"] = copy.deepcopy(request.groups["data"])
+    named = request.groups.get("data", {})
+    if "data" in request.typed and named.get("name") != tree["data"]["name"]:
+        tree["data"] = copy.deepcopy(named)
+    elif tree["data"]["root"] == WITHHELD and any(map(named.get, _DATA_SOURCES)):
+        tree["data"] |= {key: copy.deepcopy(named[key]) for key in _DATA_SOURCES if key in named}
     restore_targets(tree, request.groups)
     saved = dict(flatten(tree))
     for key, value in flatten(dict(request.groups)):
