@@ -194,7 +194,7 @@ def test_an_own_classifier_may_view_too(halfstep, tmp_path):
         f"model: {{name: viewing, _target_: {__name__}.Viewing}}\n"
     )
     halfstep.train("model=viewing", "image_size=16", "epochs=1", "run_dir=run")
-    halfstep("eval", "weights=run", "model=viewing")
+    halfstep("eval", "weights=run", "model=viewing", "plots=false")
 
 
 def visit_a_gpu():

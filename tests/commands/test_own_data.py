@@ -101,10 +101,12 @@ def test_a_classifier_resumes_is_scored_and_predicts_without_the_data(halfstep):
     halfstep(*command, "workers=1")
     assert_same_run("broken", "unbroken")
 
-    halfstep("eval", "weights=broken", "data=pets", "run_dir=scores")
+    halfstep("eval", "weights=broken", "data=pets", "run_dir=scores", "plots=false")
     assert summary_of("scores")["metrics"]["top1"] == summary_of("broken")["best_metrics"]["top1"]
     write_images("photos", {"red": 2, "green": 1})
-    assert "on 3 images" in halfstep("eval", "weights=broken", "data.root=photos").out
+    assert (
+        "on 3 images" in halfstep("eval", "weights=broken", "data.root=photos", "plots=false").out
+    )
     assert api.load("broken").predict(["photos/red/0.png"])[0][0].label in ("red", "green")
 
 
@@ -124,7 +126,7 @@ def test_a_plain_model_on_its_own_data(halfstep):
     assert_same_run("broken", "unbroken")
 
     named = ("weights=broken", "model=colours")
-    halfstep("eval", *named, "data=pets", "run_dir=scores")
+    halfstep("eval", *named, "data=pets", "run_dir=scores", "plots=false")
     assert summary_of("scores")["metrics"] == pytest.approx(summary_of("broken")["best_metrics"])
     assert "cannot hold" in halfstep("export", *named, "format=onnx", "out=x.onnx", status=2).err
     assert "needs its own datasets" in halfstep.train("model=colours", status=2).err
@@ -139,7 +141,7 @@ def test_a_plain_model_on_its_own_data(halfstep):
 )
 def test_a_classifiers_or_detectors_own_metrics_come_first(halfstep, keys, built_in):
     halfstep.train(*keys, "data=pets", "epochs=1", "run_dir=run")
-    halfstep("eval", "weights=run", keys[0], "data=pets", "run_dir=scores")
+    halfstep("eval", "weights=run", keys[0], "data=pets", "run_dir=scores", "plots=false")
     for folder in ("run", "scores"):
         metrics = summary_of(folder)["metrics"]
         assert (list(metrics)[:2], metrics["images"]) == (["images", built_in], 4)
