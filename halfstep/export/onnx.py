@@ -71,7 +71,7 @@ def write_onnx(loaded: LoadedModel[Any], out: Path, config: ExportConfig) -> str
     )
     return (
         f"{runtime} agrees with the source.{half} Input: images, {shape} RGB {pixels}. Output: "
-        f"{' and '.join(each.name for each in model.graph.output)}. The metadata holds the classes "
+        f"{', '.join(each.name for each in model.graph.output)}. The metadata holds the classes "
         "and the preprocessing."
     )
 

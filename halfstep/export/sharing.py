@@ -13,7 +13,7 @@ _PATH_KEYS = {
     "model": ("cfg", "names"),
     "data": ("root", "images", "annotations", "names", "train", "val", "transform"),
 }
-_TRAINING_ONLY = ("callbacks", "logger")
+_TRAINING_ONLY = ("callbacks", "logger", "notes", "tags")
 _WITH_OWN_KEYS = ("model", "optimizer", "schedule")
 
 
@@ -29,7 +29,8 @@ def describe_run(loaded: LoadedModel[Any]) -> dict[str, Any]:
             tree[name][key] = _without_paths(tree[name][key])
     if data.name not in BUILT_IN_DATA:
         tree["data"]["name"] = data.kind
-    if tree["data"]["name"] == data.kind and not data.is_generated:
+    is_generated = data.is_generated and loaded.weights.checkpoint  # A darknet file has no data.
+    if tree["data"]["name"] in ("detection", "images") and not is_generated:
         tree["data"]["root"] = WITHHELD  # Null would mean the generated data.
     return {"halfstep": __version__, "config": tree, "data": loaded.metadata}
 

@@ -119,7 +119,7 @@ def test_onnx(halfstep, family):
         metadata["preprocessing"][side] for side in ("height", "width")
     ] + [3]
     if family == "moco":
-        halfstep("eval", "weights=net.onnx", "run_dir=scores")
+        halfstep("eval", "weights=net.onnx", "plots=false", "run_dir=scores")
         best = summary_of("run")["best_metrics"]
         assert summary_of("scores")["metrics"]["knn_top1"] == best["knn_top1"]
 

@@ -113,7 +113,7 @@ def test_detections_match(halfstep, family):
     assert operations_in_half("half.onnx") >= {"Conv"}
     assert not operations_in_half("half.onnx") & {"Exp", "Mul", "Sigmoid", "Softmax", "RoiAlign"}
     for weights in ("run", "half.onnx"):
-        keys = ("data.root=voc", f"run_dir=scores/{weights}")
+        keys = ("data.root=voc", "plots=false", f"run_dir=scores/{weights}")
         halfstep("eval", f"weights={weights}", *keys)
     scores = summary_of("scores/run")["metrics"]
     assert summary_of("scores/half.onnx")["metrics"] == pytest.approx(scores, abs=0.005)
@@ -144,7 +144,7 @@ def test_a_classifier_in_every_form_and_what_a_file_cannot_do(halfstep):
         onnx.save(model, name)
     for form in ("net.onnx", "cv.model", "half.onnx", "older.onnx"):
         assert_same(predictions(form, files)[0], expected)
-    halfstep("eval", "weights=net.onnx", "run_dir=scores")
+    halfstep("eval", "weights=net.onnx", "plots=false", "run_dir=scores")
     assert summary_of("scores")["metrics"]["top1"] == summary_of("run")["best_metrics"]["top1"]
 
     Path("cut.onnx").write_bytes(Path("net.onnx").read_bytes()[:500])

@@ -25,6 +25,7 @@ def share(halfstep, run, out, *keys):
     halfstep("export", f"weights={run}", f"format={Path(out).suffix[1:]}", f"out={out}", *keys)
     content = Path(out).read_bytes()
     assert b"private_folder" not in content
+    assert b"img0" not in content
     assert str(REPOSITORY).encode() not in content
     assert Path(out).stat().st_mode & 0o777 == 0o640
     return len(content)
@@ -34,7 +35,7 @@ def test_a_darknet_run_on_files(halfstep, private):
     shutil.copy(REPOSITORY / "tests" / "fixtures" / "every_layer.cfg", private / "mine.cfg")
     data, run = f"data.root={write_voc(private / 'voc')}", private / "run"
     keys = ("model=darknet", f"model.cfg={private}/mine.cfg", data, "batch_size=4", "epochs=1")
-    halfstep("train", *keys, "plots=false", f"run_dir={run}")
+    halfstep("train", *keys, "plots=false", f"run_dir={run}", f"notes=from {private}")
     share(halfstep, run, "net.onnx", "opencv=true")
     share(halfstep, run, "net.safetensors")
     share(halfstep, run, "half.safetensors", "precision=fp16")
@@ -43,7 +44,12 @@ def test_a_darknet_run_on_files(halfstep, private):
     torch.testing.assert_close(half, expected, rtol=0, atol=0)
 
     assert "data.root is needed" in halfstep("eval", "weights=half.safetensors", status=2).err
-    halfstep("eval", "weights=half.safetensors", data)
+    halfstep("eval", "weights=half.safetensors", data, "plots=false")
+    share(halfstep, "half.safetensors", "again.onnx")
+    halfstep("export", f"weights={run}", "format=darknet", "out=net.weights")
+    share(halfstep, "net.weights", "darknet.safetensors")
+    for out in ("again.onnx", "darknet.safetensors"):
+        assert "data.root is needed" in halfstep("eval", f"weights={out}", status=2).err
     halfstep("train", "weights=half.safetensors", *keys[2:], "plots=false", "stop_after=1")
 
 
@@ -70,7 +76,7 @@ def test_own_parts_with_paths_among_their_keys(halfstep, private):
     halfstep("train", *named, "epochs=1", "plots=false", "run_dir=run")
     for out, keys in (("net.safetensors", named), ("net.onnx", named[1:])):
         share(halfstep, "run", out, "model=tied")
-        halfstep("eval", f"weights={out}", *keys, f"run_dir=scores/{out}")
+        halfstep("eval", f"weights={out}", *keys, "plots=false", f"run_dir=scores/{out}")
         top1 = summary_of(f"scores/{out}")["metrics"]["top1"]
         assert top1 == summary_of("run")["best_metrics"]["top1"]
     typed = ("weights=net.safetensors", f"model._target_={__name__}.Tied")
