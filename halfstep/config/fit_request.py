@@ -1,6 +1,8 @@
 """The request of `halfstep.fit`, whose caller supplies the model and the data."""
 
+import copy
 import logging
+from functools import cache
 
 from halfstep.config.arguments import bare_key
 from halfstep.config.composing import compose_tree
@@ -39,9 +41,15 @@ def read_fit_request(typed: dict[str, str]) -> TrainRequest:
         return request_from(composition, typed, adjust=drop_unused)
 
 
+@cache
+def _default_tree() -> Tree:
+    """Composing takes a tenth of a second, which is most of a short `fit` or `verify`."""
+    return compose_tree({}, {})
+
+
 def _drop_what_fit_supplies(tree: Tree) -> list[str]:
     """Returns the sections that had been changed, as an experiment's file may do."""
-    usual = compose_tree({}, {})
+    usual = copy.deepcopy(_default_tree())
     usual["data"] |= {key: tree["data"][key] for key in _DATA_KEYS if key in tree["data"]}
     changed = [key for key in _SUPPLIED if tree[key] != usual[key]]
     tree.update(model={"name": FIT_MODEL}, data=usual["data"], devices=usual["devices"])
