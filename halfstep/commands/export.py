@@ -18,6 +18,7 @@ from halfstep.models.yolo.weights_file import is_darknet_file
 log = logging.getLogger(__name__)
 
 _WRITERS = {"darknet": write_darknet, "safetensors": write_safetensors, "onnx": write_onnx}
+_HALF_PRECISIONS = {"darknet": (), "safetensors": ("fp16", "bf16"), "onnx": ("fp16",)}
 _DARKNET_COMPANIONS = (".cfg", ".names")
 
 
@@ -29,6 +30,8 @@ def export(config: ExportConfig, request: ModelRequest) -> int:
     _refuse_to_overwrite(config, request, out)
     if is_onnx_file(user_path(config.weights)):
         raise InputError(f"weights={config.weights}: is ONNX already. Export from its run.")
+    if config.precision not in ("auto", "fp32", *_HALF_PRECISIONS[config.format]):
+        log.warning(f"format={config.format} cannot hold {config.precision}, so the file is fp32.")
     loaded = load_model(config.model_copy(update={"device": "cpu", "precision": "fp32"}), request)
     if any(tensor.isnan().any() for tensor in loaded.model.state_dict().values()):
         raise non_finite_model(loaded)

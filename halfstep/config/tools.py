@@ -24,11 +24,6 @@ from halfstep.errors import InputError
 from halfstep.files import user_path
 
 _BORROWED = ("model", "data", "experiment")
-_EXPORT_PRECISIONS = {
-    "onnx": ("fp32", "fp16"),
-    "safetensors": ("fp32", "fp16", "bf16"),
-    "darknet": ("fp32",),
-}
 
 
 class UsesModel(Section):
@@ -88,8 +83,6 @@ class ExportConfig(UsesModel):
                 raise ValueError(f"{key}=true applies only to format=onnx")
         if self.nms and self.opencv:
             raise ValueError("OpenCV cannot run nms=true. Call cv2.dnn.NMSBoxesBatched instead")
-        if self.precision not in ("auto", *(held := _EXPORT_PRECISIONS[self.format])):
-            raise ValueError(f"precision: format={self.format} holds {' or '.join(held)}")
         return self
 
 

@@ -160,7 +160,7 @@ def test_a_classifier_in_every_form_and_what_a_file_cannot_do(halfstep):
         "export weights=run format=onnx nms=true out=x": "not a detector",
         "export weights=run format=onnx nms=true opencv=true out=x": "NMSBoxes",
         "export weights=run format=safetensors nms=true out=x": "only to format=onnx",
-        "export weights=run format=onnx precision=bf16 out=x": "holds fp32 or fp16",
-        "export weights=run format=darknet precision=fp16 out=x": "holds fp32",
     }.items():
         assert message in halfstep(*command.split(), status=2).err
+    result = halfstep("export", "weights=run", "format=onnx", "precision=bf16", "out=x")
+    assert "cannot hold bf16, so the file is fp32" in result.out + result.err
