@@ -47,18 +47,19 @@ class Found(NamedTuple):
 
 
 def class_issues(images: Ints, labels: Ints, classes: Ints, scores: Floats) -> list[LabelIssue]:
-    """Score each label by the margin of the likeliest other class: over 0.5 if that one wins.
+    """Score each label by 1 - p(label), among the dataset's classes.
 
     `classes` and `scores` are each image's (N, k) likeliest; a class that the dataset lacks is -1.
     """
     is_given = classes == labels[:, None]
     others = np.where(is_given | (classes < 0), 0, scores)
-    margins = (1 + others.max(axis=1) - (scores * is_given).sum(axis=1)) / 2
-    issues = []
-    for at in np.flatnonzero((margins >= MIN_SCORE) & others.any(axis=1)):
-        best = others[at].argmax()
+    against, in_favour = others.sum(axis=1), (scores * is_given).sum(axis=1)
+    # A label that is not among the k scores 1, so the model's confidence orders those.
+    order, issues = np.argsort(-others.max(axis=1), kind="stable"), []
+    for at in order[against[order] > 0]:
+        score, best = against[at] / (against[at] + in_favour[at]), others[at].argmax()
         pair = Box(int(labels[at])), Box(int(classes[at, best]), None, float(others[at, best]))
-        issues.append(LabelIssue(float(margins[at]), WRONG_CLASS, int(images[at]), *pair))
+        issues.append(LabelIssue(float(score), WRONG_CLASS, int(images[at]), *pair))
     return _ranked(issues)
 
 

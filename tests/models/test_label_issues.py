@@ -59,9 +59,10 @@ def test_what_the_model_usually_gets_wrong_is_no_issue():
     assert issues_of([(0, BOX)], [(0, BESIDE, 0.9)], usual=twice_as_many) == [("misplaced", 0.6)]
 
 
-def test_classes_are_ranked_by_margin():
-    classes = np.array([[0, 1], [1, 0], [0, 1], [2, 1], [-1, 0]])
-    scores = np.array([[0.99, 0.01], [0.7, 0.3], [0.6, 0.4], [0.9, 0.1], [0.9, 0.1]])
-    issues = class_issues(np.arange(10, 15), np.zeros(5, int), classes, scores)
-    assert [(each.image, each.predicted.label) for each in issues] == [(13, 2), (11, 1), (12, 1)]
-    assert [each.score for each in issues] == pytest.approx([0.95, 0.7, 0.4])
+def test_classes_are_ranked_by_the_labels_probability():
+    classes = np.array([[0, 1], [1, 0], [0, 1], [2, 1], [-1, 0], [1, 2]])
+    scores = np.array([[0.99, 0.01], [0.7, 0.3], [0.6, 0.4], [0.8, 0.1], [0.9, 0.1], [0.9, 0.1]])
+    issues = class_issues(np.arange(10, 16), np.zeros(6, int), classes, scores)
+    assert [each.image for each in issues] == [15, 13, 11, 12]
+    assert [each.predicted.label for each in issues] == [1, 2, 1, 1]
+    assert [each.score for each in issues] == pytest.approx([1, 1, 0.7, 0.4])
