@@ -18,6 +18,7 @@ from halfstep.errors import InputError, first_line
 READER_VERSION = 2
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "__pycache__", "lost+found", "System Volume Information")
 _RUN_FOLDER = {"train.log", "summary.json"}
+PREDICTIONS_FILE, DRAWN_FOLDER = _PREDICTED = "predictions.json", "drawn"
 
 
 def name_key(name: str) -> str:
@@ -41,10 +42,13 @@ def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
 
 
-def walk(root: str, litter: list[str] | None = None) -> Iterator[os.DirEntry[str]]:
+def walk(
+    root: str, litter: list[str] | None = None, *, skips_predictions: bool = False
+) -> Iterator[os.DirEntry[str]]:
     """Yield every file below `root` in a fixed order, following links.
 
     What is passed over goes into `litter`: hidden files, system and run folders, pipes and loops.
+    With `skips_predictions`, so does what `halfstep predict` drew, under its images' own names.
     """
     litter = [] if litter is None else litter
     pending = [(root, frozenset[str]())]
@@ -60,8 +64,10 @@ def walk(root: str, litter: list[str] | None = None) -> Iterator[os.DirEntry[str
             litter.append(folder)
             continue
         folders = []
+        has_drawn = skips_predictions and {entry.name for entry in entries} >= {*_PREDICTED}
+        unread = (*_SYSTEM_FOLDERS, *_PREDICTED) if has_drawn else _SYSTEM_FOLDERS
         for entry in entries:
-            if entry.name[0] == "." or entry.name in _SYSTEM_FOLDERS:
+            if entry.name[0] == "." or entry.name in unread:
                 litter.append(entry.path)
             elif os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
                 folders.append(entry.path)
@@ -109,7 +115,7 @@ class FileIndex:
         """Index a folder. Unless the user named it, only its images have to be accounted for."""
         self.watch(folder)
         litter: list[str] = []
-        for entry in walk(folder, litter):
+        for entry in walk(folder, litter, skips_predictions=self.version > 1):
             path, (_, stem, suffix) = entry.path, split_path(entry.name)
             is_picture = is_image(path, suffix) if self.version > 1 else suffix in USUAL_SUFFIXES
             if is_named or (is_picture and images):
@@ -154,12 +160,22 @@ def nearest(candidates: Sequence[str], source: str, written: str = "") -> str:
         _, stem, suffix = split_path(name)
         is_namesake = stem == name_key(split_path(source)[1])
         tie_breaks = wanted[-1:] == (name,), suffix in USUAL_SUFFIXES, is_namesake
-        return shared_end, *proximity(candidate, source), *tie_breaks
+        is_usual = os.path.dirname(candidate) == _usual_folder(source, written)
+        return shared_end, *proximity(candidate, source), *tie_breaks, is_usual
 
     best, second, *_ = sorted(candidates, key=likeness, reverse=True)
     if likeness(best) == likeness(second):
         raise InputError(f"{source}: could mean {best} or {second}. Rename or remove one of them.")
     return best
+
+
+def _usual_folder(source: str, written: str) -> str:
+    """`images` mirrors YOLO's `labels`, or lies beside a COCO file, whose names start from it."""
+    folder = os.path.dirname(source)
+    if written:
+        return os.path.join(folder, "images", *written_parts(written)[:-1])
+    before, found, after = f"{folder}{os.sep}".rpartition(f"{os.sep}labels{os.sep}")
+    return os.path.join(before, "images", after).rstrip(os.sep) if found else ""
 
 
 def proximity(image: str, source: str) -> tuple[int, int, bool]:
