@@ -105,7 +105,7 @@ _COMMANDS = {
     "train": _Command("train", "Train a model, or resume a run", TrainConfig, _read_training),
     "check": _Command("check", "Check a dataset, and find bad labels", CheckConfig, _read_check),
     "eval": _using_a_model("evaluate", "Score a model on a dataset", EvalConfig),
-    "predict": _using_a_model("predict", "Run a model on images", PredictConfig),
+    "predict": _using_a_model("predict", "Run a model on images and videos", PredictConfig),
     "export": _using_a_model(
         "export", "Write a model as ONNX, darknet or safetensors", ExportConfig
     ),

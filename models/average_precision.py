@@ -27,7 +27,7 @@ AREA_RANGES = {
     "_medium": (32**2, 96**2),
     "_large": (96**2, np.inf),
 }
-_MIN_SCORE = 0.001
+MIN_SCORE = 0.001
 _RECALL_LEVELS = np.linspace(0, 1, 101)
 _RECALL_LIMITS = (1, 10, 100)  # in detections per image and class
 _AP_THRESHOLDS = {"ap": slice(None), "ap50": slice(0, 1), "ap75": slice(5, 6)}
@@ -47,7 +47,7 @@ class DetectionEvaluator:
     def evaluate_batch(self, model: Detector, batch: Batch) -> DetectionOutputs:
         outputs = model.forward_batch(batch)
         sums, count, _ = model.compare(outputs, batch["boxes"], batch["labels"])
-        detections = model.detections(outputs, batch, _MIN_SCORE)
+        detections = model.detections(outputs, batch, MIN_SCORE)
         by_index = dict(zip(batch["indices"].tolist(), detections, strict=True))
         return DetectionOutputs(by_index, float(sum(sums.values())), float(count))
 

@@ -8,8 +8,17 @@ import numpy as np
 import pytest
 import torch
 
+from halfstep.cli import main
 from tests import simulated_cuda, small_models
-from tests.support import NARROW_CLI, REPOSITORY, TINY_RUN, Command, start_training, wait_for_steps
+from tests.support import (
+    NARROW_CLI,
+    REPOSITORY,
+    TINY_RUN,
+    Command,
+    start_training,
+    wait_for_steps,
+    write_voc,
+)
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -108,3 +117,15 @@ def long_run(tmp_path):
             return process
 
         yield start
+
+
+@pytest.fixture(scope="session")
+def cats_and_dogs(tmp_path_factory):
+    """A narrowed YOLO's run of one step, on a 64×64 canvas. Tests only read it."""
+    folder = tmp_path_factory.mktemp("cats_and_dogs")
+    with pytest.MonkeyPatch.context() as patch:
+        small_models.narrow_models(patch)
+        patch.setattr("halfstep.data.readers.index_cache.cache_folder", lambda: folder / "cache")
+        data = f"data.root={write_voc(folder / 'voc', count=5)}"
+        assert main(["train", *TINY_RUN, data, "stop_after=1", f"run_dir={folder / 'run'}"]) == 0
+    return folder / "run"

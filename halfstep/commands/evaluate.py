@@ -15,7 +15,7 @@ from halfstep.engine.distributed.processes import is_launched, process_group
 from halfstep.engine.evaluation import collect_outputs, in_lockstep, is_scored, score_outputs
 from halfstep.files import write_json
 from halfstep.inference.loading import load_model
-from halfstep.inference.prediction import non_finite_model
+from halfstep.inference.prediction import non_finite_model, tiled
 from halfstep.inference.scored_split import read_scored_split
 from halfstep.tasks.base import EvaluationData, LoadedModel
 from halfstep.training.launch import launch
@@ -31,12 +31,13 @@ def evaluate(config: EvalConfig, request: ModelRequest) -> int:
         return launch(["eval", *arguments], config.devices, config.device)
     config = with_values(config, {"device": own_device_name(config.device)})
     with process_group() as processes:
-        loaded = processes.run_on_all(lambda: load_model(config, request))
+        loaded = processes.run_on_all(lambda: tiled(load_model(config, request), config))
         split, data = processes.run_on_all(lambda: _prepare(loaded, config, request))
         batches, evaluator, images, *_ = data
         folder = processes.run_on_main(lambda: make_report_folder(config.run_dir, "eval"))
         precision = loaded.precision
-        log.info(f"Scoring {loaded.weights.origin} on {images:,} images, in {precision.name}.")
+        how = f"in {precision.name}" + (f", with tile={config.tile}" if config.tile else "")
+        log.info(f"Scoring {loaded.weights.origin} on {images:,} images, {how}.")
         numbers = range(processes.rank, len(batches), processes.world_size)
         stream = load_batches(batches, numbers, workers=config.workers, device=precision.device)
         with closing(stream):
@@ -56,20 +57,26 @@ def evaluate(config: EvalConfig, request: ModelRequest) -> int:
         summary = {"metrics": evaluation.metrics, "per_class": evaluation.per_class}
         summary = {"status": "finished", "images": images, **summary, "report": scores.to_tree()}
         write_json(folder / "summary.json", summary)
-        written = _write_results(folder, loaded, scores, analysis, plots=config.plots)
+        written = _write_results(folder, loaded, scores, analysis, how, plots=config.plots)
         log.info(f"Wrote {folder / 'summary.json'}, and beside it {', '.join(written)}")
     return 0
 
 
 def _write_results(
-    folder: Path, loaded: LoadedModel[Any], scores: Scores, analysis: Analysis, *, plots: bool
+    folder: Path,
+    loaded: LoadedModel[Any],
+    scores: Scores,
+    analysis: Analysis,
+    how: str,
+    *,
+    plots: bool,
 ) -> list[str]:
     write_per_class(folder, scores)
     for name, write in analysis.files.items():
         write(folder / name)
     if plots:
         drawn, config = draw_plots(folder, analysis.plots), as_yaml(loaded.config.to_yaml_tree())
-        write_page(folder, f"Scored in {loaded.precision.name}.", scores, drawn, config)
+        write_page(folder, f"Scored {how}.", scores, drawn, config)
     return ["per_class.csv", *analysis.files, *(["plots/", "report.html"] if plots else [])]
 
 

@@ -1,111 +1,132 @@
-"""`halfstep predict`: run a trained model on image files."""
+"""`halfstep predict`: run a trained model on image files and videos."""
 
-import glob
-import io
-import json
 import logging
-import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 from halfstep.config.tools import ModelRequest, PredictConfig
-from halfstep.data.image_files import is_image, read_image
-from halfstep.data.readers.file_index import split_path, walk
-from halfstep.data.readers.ledger import Ledger
+from halfstep.data.readers.file_index import DRAWN_FOLDER, PREDICTIONS_FILE
 from halfstep.engine.checkpoint.run_files import make_output_folder
 from halfstep.errors import InputError, RunError, bulleted, first_line, remedy_for
-from halfstep.files import user_path, write_text
+from halfstep.inference.drawn import Drawn
 from halfstep.inference.loading import load_model
-from halfstep.inference.prediction import predict_images, resolve_min_score
+from halfstep.inference.prediction import (
+    Images,
+    Output,
+    embed_images,
+    predict_images,
+    require_predictions,
+    resolve_min_score,
+    tiled,
+)
+from halfstep.inference.result_files import json_list, npy_rows
 from halfstep.inference.review import review_images
-from halfstep.tasks.base import LoadedModel, Prediction
-from halfstep.visualization.drawing import Label, draw_labels
+from halfstep.inference.saved_labels import saved_labels
+from halfstep.inference.sources import Sample, find_sources, read_samples
+from halfstep.inference.video import is_video
+from halfstep.tasks.base import LoadedModel
+from halfstep.terminal import argument
 
 log = logging.getLogger(__name__)
 
-_DRAWN_FOLDER = "drawn"
-
 
 def predict(config: PredictConfig, request: ModelRequest) -> int:
-    """Unreadable images are named after the others' results are saved."""
-    files = _find_images(config)
-    loaded = review_images(load_model(config, request), files)
+    """Unreadable files are named after the others' results are saved."""
+    files = find_sources(config.source, config.run_dir)
+    stills = {name: file for name, file in files.items() if not is_video(name)}
+    loaded = tiled(review_images(load_model(config, request), stills), config)
+    gives_features = loaded.task.can_embed and not loaded.task.can_predict
+    _check_keys(config, loaded, gives_features)
     min_score = resolve_min_score(loaded, config.min_score)
-    batches = predict_images(loaded, files, config.batch_size, min_score)
     folder = make_output_folder(config.run_dir, "predict")
-    log.info(
-        f"Predicting on {len(files):,} images with {loaded.weights.origin}, in "
-        f"{loaded.precision.name}."
-    )
+    counts = {"image": len(stills), "video": len(files) - len(stills)}
+    what = " and ".join(f"{n:,} {kind}{'s' if n > 1 else ''}" for kind, n in counts.items() if n)
+    log.info(f"Predicting on {what} with {loaded.weights.origin}, in {loaded.precision.name}.")
     if config.min_score == "best":
         log.info(f"min_score=best is {min_score}, which had the best F1 in validation.")
-    rows, problems = [], []
+
+    problems: list[str] = []
     try:
-        for name, found in batches:
-            if isinstance(found, InputError):
-                problems.append(str(found))
-                continue
-            rows += [{"image": name, **each.as_json()} for each in found]
-            if config.draw:
-                _draw(files[name], found, loaded, folder / _DRAWN_FOLDER / name)
-        lines = ",".join(f"\n  {json.dumps(row, ensure_ascii=False)}" for row in rows)
-        write_text(folder / "predictions.json", f"[{lines}\n]\n")
+        with closing(read_samples(files, problems)) as samples:
+            images = ((sample, sample.image) for sample in samples)
+            if gives_features:
+                _write_features(config, loaded, images, folder, problems)
+            else:
+                _write_predictions(config, loaded, images, folder, problems, stills, min_score)
     except OSError as error:
         raise RunError(
             f"Cannot write to {folder} ({first_line(error)}). {remedy_for(error, folder)}"
         ) from None
-
-    pictures = f", and pictures to {folder / _DRAWN_FOLDER}" if config.draw else ""
-    log.info(f"Wrote {len(rows):,} predictions to {folder / 'predictions.json'}{pictures}")
     if problems:
-        raise InputError(f"These images have no predictions:\n{bulleted(problems)}")
+        raise InputError(f"These files have no predictions, or not all:\n{bulleted(problems)}")
     return 0
 
 
-def _find_images(config: PredictConfig) -> dict[str, Path]:
-    """The image files, keyed by their paths relative to the folder that holds them all."""
-    source = user_path(config.source)
-    if source.is_file():
-        found = [str(source)]
-    else:
-        found = [each.path for each in walk(str(source))] if source.is_dir() else _matches(source)
-    if config.run_dir:  # Leave out the pictures that an earlier call drew into this folder.
-        drawn = (user_path(config.run_dir) / _DRAWN_FOLDER).resolve()
-        found = [file for file in found if not Path(os.path.realpath(file)).is_relative_to(drawn)]
-    images = found if source.is_file() else [f for f in found if is_image(f, split_path(f)[2])]
-    ledger = Ledger(used=set(images))
-    ledger.close(found, [], [])
-    if not images:
-        lack = "holds no images" if source.exists() else "does not exist, and matches no image"
-        problem = f"source={config.source}: {lack}. Name an image, or a folder of them."
-        raise InputError("\n".join([problem, *ledger.notes]))
-    for note in ledger.notes:
-        log.warning(note)
-    files = list(map(Path, images))
-    base = source if source.is_dir() else os.path.commonpath([file.parent for file in files])
-    return {file.relative_to(base).as_posix(): file for file in files}
+def _check_keys(config: PredictConfig, loaded: LoadedModel[Any], gives_features: bool) -> None:
+    holds = f"{loaded.weights.origin} holds {loaded.config.model.name}"
+    if config.save_labels and not loaded.task.finds_boxes:
+        raise InputError(f"save_labels: needs a detector, and {holds}. Leave it out.")
+    if not gives_features:
+        require_predictions(loaded)
+    elif config.min_score is not None or (config.draw and "draw" in config.model_fields_set):
+        key = "draw" if config.min_score is None else "min_score"
+        raise InputError(f"{key}: {holds}, which gives features and no classes. Leave it out.")
 
 
-def _matches(pattern: Path) -> list[str]:
-    """Find a pattern's files. Brackets are common in names, so they are first taken as written."""
-    pattern = pattern.absolute()
-    folder = next(each for each in pattern.parents if os.path.isdir(each))  # noqa: PTH112
-    rest = str(pattern.relative_to(folder))
-    for reading in (rest.replace("[", "[[]"), rest):
-        matches = glob.glob(reading, root_dir=folder, recursive=True)  # noqa: PTH207
-        paths = sorted(Path(os.path.normpath(folder / match)) for match in matches)
-        if files := [str(path) for path in paths if not path.is_dir()]:
-            return files
-    return []
+def _write_predictions(
+    config: PredictConfig,
+    loaded: LoadedModel[Any],
+    images: Images[Sample],
+    folder: Path,
+    problems: list[str],
+    stills: Mapping[str, Path],
+    min_score: float | None,
+) -> None:
+    results = predict_images(loaded, images, config.batch_size, min_score)
+    with ExitStack() as held:
+        add_labels = None
+        if kind := config.save_labels:
+            add_labels = held.enter_context(saved_labels(kind, folder, loaded.classes, stills))
+        rows = held.enter_context(json_list(folder / PREDICTIONS_FILE))
+        drawn = held.enter_context(Drawn(loaded, folder / DRAWN_FOLDER))
+        for sample, found in _readable(results, problems):
+            for each in found:
+                rows.add(sample.as_json() | each.as_json())
+            if config.draw:
+                drawn.add(sample, found)
+            if add_labels:
+                add_labels(sample.file_name, sample.image, found)
+    pictures = f", and pictures to {folder / DRAWN_FOLDER}" if config.draw else ""
+    log.info(f"Wrote {rows.count:,} predictions to {folder / PREDICTIONS_FILE}{pictures}")
+    if config.save_labels:
+        root = argument("data.root", folder)
+        log.info(f"Saved the labels with their images. Correct them, and train with {root}")
 
 
-def _draw(source: Path, found: list[Prediction], loaded: LoadedModel[Any], target: Path) -> None:
-    if target.suffix.lower() not in (".jpg", ".jpeg", ".png"):
-        target = target.with_name(f"{target.name}.jpg")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    classes, pixel_range = loaded.classes, loaded.config.data.pixel_range
-    labels = [Label(each.label, classes.index(each.label), each.box, each.score) for each in found]
-    encoded = io.BytesIO()  # Given a file, Pillow would not notice a write that was cut short.
-    kind = "PNG" if target.suffix.lower() == ".png" else "JPEG"
-    draw_labels(read_image(source, None, pixel_range), labels).save(encoded, kind, quality=90)
-    target.write_bytes(encoded.getvalue())
+def _write_features(
+    config: PredictConfig,
+    loaded: LoadedModel[Any],
+    images: Images[Sample],
+    folder: Path,
+    problems: list[str],
+) -> None:
+    with npy_rows(folder / "features.npy") as add, json_list(folder / "features.json") as rows:
+        for sample, row in _readable(embed_images(loaded, images, config.batch_size), problems):
+            add(row.numpy())
+            rows.add(sample.as_json())
+    log.info(
+        f"Wrote {rows.count:,} rows of features to {folder / 'features.npy'}, and each row's "
+        "image to features.json"
+    )
+
+
+def _readable(
+    results: Iterator[tuple[Sample, Output | InputError]], problems: list[str]
+) -> Iterator[tuple[Sample, Output]]:
+    for sample, output in results:
+        if isinstance(output, InputError):
+            problems.append(str(output))
+        else:
+            yield sample, output

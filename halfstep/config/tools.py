@@ -1,7 +1,7 @@
 """The keys of the commands other than `train`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
@@ -23,6 +23,7 @@ from halfstep.config.validation import S, Tree, set_key, validate
 from halfstep.errors import InputError
 from halfstep.files import user_path
 
+TILE_OVERLAP = 0.5  # Any object of up to half a tile is then whole in some tile.
 _BORROWED = ("model", "data", "experiment")
 
 
@@ -39,6 +40,21 @@ class UsesModel(Section):
     """auto, cpu, cuda or cuda:N."""
 
 
+class UsesTiles(Section):
+    batch_size: Count = 8
+    """Images per batch, or tiles with tile=."""
+    tile: Annotated[int, Field(ge=32, lt=2**31)] | None = None
+    """A detector also looks at overlapping tiles of this side, in the image's pixels."""
+    tile_overlap: Annotated[float, Field(ge=0, le=0.9)] = TILE_OVERLAP
+    """The least fraction of a tile that the next one shares."""
+
+    @model_validator(mode="after")
+    def _overlap_needs_tiles(self) -> Self:
+        if self.tile is None and self.tile_overlap != TILE_OVERLAP:
+            raise ValueError("tile_overlap applies only with tile=")
+        return self
+
+
 class RunsBatches(UsesModel):
     batch_size: Count = 8
     """Images per batch."""
@@ -46,16 +62,18 @@ class RunsBatches(UsesModel):
     """The folder for the results. Null: a new one under outputs/."""
 
 
-class PredictConfig(RunsBatches):
+class PredictConfig(UsesTiles, RunsBatches):
     source: Text
-    """An image, a folder of images, or a quoted pattern such as 'photos/*.jpg'."""
+    """An image, a video, a folder of them, or a quoted pattern such as 'photos/*.jpg'."""
     min_score: Fraction | Literal["best"] | None = None
     """The lowest score to report, or best. Null: 0.25 for a detector; a classifier's top class."""
     draw: bool = True
-    """Also save each image with its predictions drawn on it."""
+    """Also save each image and video with its predictions drawn on it."""
+    save_labels: Literal["coco", "yolo"] | None = None
+    """coco or yolo: also save a detector's predictions, with the images, as a dataset."""
 
 
-class EvalConfig(RunsBatches):
+class EvalConfig(UsesTiles, RunsBatches):
     split: Text | None = None
     """train, val, test or all. Null: val, or all of another dataset that has one split."""
     workers: Workers = 0

@@ -1,37 +1,69 @@
 """Predicting on images exactly as evaluation sees them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
 
+from halfstep.config.tools import UsesTiles
 from halfstep.data.dataset import ImageArray, ImageFiles, ImageSource
 from halfstep.data.image_files import probe, upright_rgb
+from halfstep.data.tiles import Tiling
 from halfstep.engine.contract import Batch
-from halfstep.engine.finite import NonFiniteOutputError, finite_outputs
+from halfstep.engine.finite import NonFiniteOutputError, finite_outputs, require_finite
 from halfstep.errors import InputError
 from halfstep.tasks.base import LoadedModel, Prediction
+from halfstep.tasks.tiled_detection import with_tiles
+
+Key = TypeVar("Key")
+Output = TypeVar("Output")
+Images = Iterable[tuple[Key, Path | Image.Image]]  # read one batch at a time
 
 
 def predict_images(
-    loaded: LoadedModel[Any],
-    images: Mapping[str, Path | Image.Image],
-    batch_size: int,
-    min_score: float | None,
-) -> Iterator[tuple[str, list[Prediction] | InputError]]:
+    loaded: LoadedModel[Any], images: Images[Key], batch_size: int, min_score: float | None
+) -> Iterator[tuple[Key, list[Prediction] | InputError]]:
     """Each image's predictions, best first, or else why it could not be read."""
+    require_predictions(loaded)
+    return _run(loaded, images, batch_size, lambda x: loaded.task.predict(loaded, x, min_score))
+
+
+def embed_images(
+    loaded: LoadedModel[Any], images: Images[Key], batch_size: int
+) -> Iterator[tuple[Key, Tensor | InputError]]:
+    """Each image's fp32 features on the CPU, or else why it could not be read."""
+    if not loaded.task.can_embed:
+        raise InputError(
+            f"{loaded.weights.origin}: holds {loaded.config.model.name}. Only a classifier or "
+            "MoCo gives an image's features."
+        )
+
+    def embed(batch: Batch) -> Iterable[Tensor]:
+        require_finite(features := loaded.task.embed(loaded, batch))
+        return features.float().cpu().unbind()
+
+    return _run(loaded, images, batch_size, embed)
+
+
+def require_predictions(loaded: LoadedModel[Any]) -> None:
     if not loaded.task.can_predict:
         raise InputError(
             f"{loaded.weights.origin}: {loaded.config.model.name} has no classes to predict. "
             f"{loaded.task.prediction_hint}"
         )
-    pairs = list(images.items())
-    batches = (dict(pairs[at : at + batch_size]) for at in range(0, len(pairs), batch_size))
-    return (each for batch in batches for each in _predict(loaded, batch, min_score))
+
+
+def tiled(loaded: LoadedModel[Any], options: UsesTiles) -> LoadedModel[Any]:
+    """The model, set to look at tiles too if `tile` says so."""
+    if options.tile is None:
+        return loaded
+    return with_tiles(loaded, Tiling(options.tile, options.tile_overlap, options.batch_size))
 
 
 def resolve_min_score(
@@ -69,21 +101,27 @@ def non_finite_model(loaded: LoadedModel[Any]) -> InputError:
     )
 
 
-def _predict(
-    loaded: LoadedModel[Any], images: Mapping[str, Path | Image.Image], min_score: float | None
-) -> Iterator[tuple[str, list[Prediction] | InputError]]:
-    singles = {}
-    for name, image in images.items():
-        try:
-            singles[name] = prepare_image(loaded, image)
-        except InputError as problem:
-            yield name, problem
-    if rows := list(singles.values()):
-        device = loaded.precision.device
-        batch = {key: torch.cat([row[key] for row in rows]).to(device) for key in rows[0]}
+def _run(
+    loaded: LoadedModel[Any],
+    images: Images[Key],
+    batch_size: int,
+    forward: Callable[[Batch], Iterable[Output]],
+) -> Iterator[tuple[Key, Output | InputError]]:
+    remaining, device = iter(images), loaded.precision.device
+    while chosen := list(islice(remaining, 1 if loaded.task.takes_one_image else batch_size)):
+        keys, rows = [], []
+        for key, image in chosen:
+            try:
+                rows.append(prepare_image(loaded, image))
+                keys.append(key)
+            except InputError as problem:
+                yield key, problem
+        if not rows:
+            continue
+        batch = {name: torch.cat([row[name] for row in rows]).to(device) for name in rows[0]}
         try:
             with torch.no_grad(), loaded.precision.autocast(), finite_outputs(loaded.model):
-                found = loaded.task.predict(loaded, batch, min_score)
+                outputs = forward(batch)
         except NonFiniteOutputError:
             raise non_finite_model(loaded) from None
-        yield from zip(singles, found, strict=True)
+        yield from zip(keys, outputs, strict=True)

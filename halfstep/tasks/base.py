@@ -112,8 +112,11 @@ class Task(ABC, Generic[DatasetT, ModelT]):
 
     can_predict = False
     can_check_labels = False  # True if `evaluation_data` gives `label_issues`
+    can_embed = False
+    finds_boxes = False
+    takes_one_image = False  # True if `predict` cannot take a batch of several
     next_command = ""  # what to suggest doing with a finished run that cannot predict
-    prediction_hint = "Train a classifier on it: model=classifier freeze=backbone weights=RUN"
+    prediction_hint = ""  # what to do with a model that cannot predict
     evaluates_with_training_split = False
     brings_own_weights = False  # True if `build_model` may give a model that is already trained
 
@@ -174,6 +177,10 @@ class Task(ABC, Generic[DatasetT, ModelT]):
         self, loaded: LoadedModel[ModelT], batch: Batch, min_score: float | None
     ) -> list[list[Prediction]]:
         """Each image's predictions, best first. Needed if `can_predict`."""
+        raise NotImplementedError
+
+    def embed(self, loaded: LoadedModel[ModelT], batch: Batch) -> Tensor:
+        """The images' (N, channels) features. Needed if `can_embed`."""
         raise NotImplementedError
 
     def export_spec(self, loaded: LoadedModel[ModelT]) -> ExportSpec:

@@ -27,7 +27,7 @@ def size_warnings(splits: list[tuple[Split, FittedImages]], max_detections: int)
         warnings.append(
             f"{tiny:,} of {len(sides):,} boxes are less than {_MIN_SIDE} pixels across on the "
             f"{canvas.width}×{canvas.height} canvas, which is too small to detect. Raise "
-            "image_size, or cut the images into tiles."
+            "image_size, or cut the images into tiles, as tile=N does in eval and predict."
         )
     if crowded := int((counts > max_detections).sum()):
         warnings.append(

@@ -1,12 +1,13 @@
 """Image classification: the built-in classifier, and a user's own `halfstep.ImageClassifier`."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from halfstep.config.models import OwnSettings
 from halfstep.config.resolve import ResolvedConfig
@@ -91,6 +92,22 @@ class ClassificationTask(ImageTask[ImageClassifier]):
             [Prediction(classes[at], p) for p, at in zip(*row, strict=True) if p >= min_score]
             for row in zip(scores.tolist(), labels.tolist(), strict=True)
         ]
+
+    def embed(self, loaded: Loaded, batch: Batch) -> Tensor:
+        """What the last linear layer takes, which also finds the features of a user's model."""
+        last: dict[str, Tensor] = {}
+        with ExitStack() as hooks:
+            for layer in loaded.model.modules():
+                if isinstance(layer, nn.Linear):
+                    hook = layer.register_forward_pre_hook(lambda _, x: last.update(input=x[0]))
+                    hooks.enter_context(hook)
+            loaded.model.logits(batch["images"])
+        if not last or len(last["input"]) != len(batch["images"]):
+            raise InputError(
+                f"{loaded.weights.origin}: has no features to give. They are the input of a "
+                "classifier's last nn.Linear, in a run, a checkpoint or a safetensors export."
+            )
+        return last["input"].flatten(1)
 
     def exported_model(
         self, network: nn.Module, config: TrainConfig, classes: Sequence[str], **postprocessing: Any

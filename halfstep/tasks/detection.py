@@ -24,7 +24,7 @@ from halfstep.engine.checkpoint.weight_sources import Weights
 from halfstep.engine.contract import Batch
 from halfstep.errors import InputError
 from halfstep.models.average_precision import DetectionEvaluator
-from halfstep.models.detector import DataProfile, Detector
+from halfstep.models.detector import DataProfile, Detections, Detector
 from halfstep.models.faster_rcnn import FasterRcnn
 from halfstep.models.ssd import Ssd
 from halfstep.models.yolo import Yolo
@@ -60,6 +60,7 @@ _RCNN_SIZE = 1088  # A 4:3 image's short side is then about 800, as torchvision 
 class DetectionTask(base.Task[DetectionDataset, Detector]):
     can_predict = True
     can_check_labels = True
+    finds_boxes = True
 
     def read_dataset(self, config: TrainConfig, *, to_train: bool) -> DetectionDataset:
         _stride(config.model, config.image_size)  # Refuse a bad size before the slow reading.
@@ -122,7 +123,7 @@ class DetectionTask(base.Task[DetectionDataset, Detector]):
             TrainingBatches(
                 augmenter, order, _multiscale_canvases(config.model, canvas), config.epochs
             ),
-            _evaluation_data(model, dataset, dataset.val, val, order.batch_size),
+            scoring_data(model, dataset, dataset.val, val, order.batch_size),
             summary={
                 "data": f"{dataset.description}\n"
                 f"train {_counts(dataset.train)}; val {_counts(dataset.val)}",
@@ -142,7 +143,7 @@ class DetectionTask(base.Task[DetectionDataset, Detector]):
             for warning in size_warnings([(known, images)], loaded.model.max_detections):
                 log.warning(warning)
         renamed = replace(dataset, classes=names)
-        data = _evaluation_data(loaded.model, renamed, known, images, batch_size)
+        data = scoring_data(loaded.model, renamed, known, images, batch_size)
         issues = partial(issues_from_detections, dataset.splits[split], labels, len(names))
         return data._replace(label_issues=issues)
 
@@ -171,13 +172,18 @@ class DetectionTask(base.Task[DetectionDataset, Detector]):
     def predict(
         self, loaded: LoadedModel[Detector], batch: Batch, min_score: float | None
     ) -> list[list[Prediction]]:
-        found = loaded.model.predict(batch, _DEFAULT_MIN_SCORE if min_score is None else min_score)
+        found = self.detect(loaded, batch, _DEFAULT_MIN_SCORE if min_score is None else min_score)
         by_image = (zip(*(column.tolist() for column in each), strict=True) for each in found)
         classes = loaded.classes
         return [
             [Prediction(classes[label], score, tuple(box)) for box, score, label in rows]
             for rows in by_image
         ]
+
+    def detect(
+        self, loaded: LoadedModel[Detector], batch: Batch, min_score: float
+    ) -> list[Detections]:
+        return loaded.model.predict(batch, min_score)
 
     def exported_model(
         self, network: nn.Module, config: TrainConfig, classes: Sequence[str], **postprocessing: Any
@@ -249,7 +255,7 @@ def _fit_images(dataset: DetectionDataset, canvas: Canvas) -> list[FittedImages]
     return [FittedImages(each.images, each.sizes, canvas) for each in (dataset.train, dataset.val)]
 
 
-def _evaluation_data(
+def scoring_data(
     model: Detector, dataset: DetectionDataset, split: Split, images: FittedImages, batch_size: int
 ) -> base.EvaluationData:
     def analyse(outputs: list[Any]) -> Analysis:

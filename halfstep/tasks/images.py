@@ -29,6 +29,7 @@ MAX_SMALL_IMAGE = 64  # Up to this size, defaults follow the CIFAR recipes inste
 
 
 class ImageTask(base.Task[ImageDataset, ModelT]):
+    can_embed = True
     views_per_image = 1
 
     @abstractmethod

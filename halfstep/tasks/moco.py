@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any, cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from halfstep.config.models import MocoSettings
 from halfstep.config.resolve import ResolvedConfig, total_steps
 from halfstep.config.schema import TrainConfig
 from halfstep.data.dataset import ImageDataset
 from halfstep.data.image_batches import StoredImages
+from halfstep.engine.contract import Batch
 from halfstep.errors import InputError
 from halfstep.models.moco import Moco
 from halfstep.models.moco.monitor import FeatureMonitor
@@ -25,6 +26,10 @@ _LONG_RUN_STEPS = 100_000
 
 class MocoTask(images.ImageTask[Moco]):
     views_per_image = 2
+    prediction_hint = (
+        "`embed` gives its features. Or train a classifier on it: model=classifier "
+        "freeze=backbone weights=RUN"
+    )
     next_command = "train model=classifier freeze=backbone"
     evaluates_with_training_split = True  # which supplies the neighbours
 
@@ -78,6 +83,9 @@ class MocoTask(images.ImageTask[Moco]):
         self, network: nn.Module, config: TrainConfig, classes: Sequence[str], **postprocessing: Any
     ) -> ExportedMoco:
         return ExportedMoco(network)
+
+    def embed(self, loaded: LoadedModel[Moco], batch: Batch) -> Tensor:
+        return loaded.model.query.features(batch["images"])
 
     def export_spec(self, loaded: LoadedModel[Moco]) -> ExportSpec:
         return ExportSpec(

@@ -1,0 +1,116 @@
+"""Reading and writing videos one frame at a time, with PyAV."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from fractions import Fraction
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from halfstep.errors import InputError
+from halfstep.files import atomic_write
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = (
+    *(".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".wmv", ".asf", ".flv", ".ogv"),
+    *(".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".mxf", ".h264", ".h265", ".hevc", ".y4m"),
+)
+# FFmpeg goes by content, and would follow a playlist to other files and hosts.
+_CONTAINERS = "mov,matroska,avi,asf,flv,ogg,mpeg,mpegvideo,mpegts,mxf,h264,hevc,yuv4mpegpipe"
+_TICK = Fraction(1, 60_000)  # MPEG-4's clock has 16 bits. This one suits the usual frame rates.
+_QUALITY = {"qmin": "2", "qmax": "3"}  # of 1 to 31, in place of a bit rate
+_MAX_SIDE = 8190  # MPEG-4's limit
+_DEFAULT_RATE = Fraction(25)
+_MAX_MISSING = 0.05  # of the stated duration, which may be that of the sound
+
+
+class Frame(NamedTuple):
+    image: Image.Image  # upright
+    number: int
+    seconds: Fraction  # since the first frame
+    rate: Fraction  # the video's mean, in frames per second
+
+
+def is_video(path: str | Path) -> bool:
+    return str(path).lower().endswith(SUFFIXES)
+
+
+def can_read_videos() -> bool:
+    return find_spec("av") is not None
+
+
+def read_frames(path: Path) -> Iterator[Frame]:
+    """A damaged video gives the frames before the damage, and then an InputError."""
+    av, count = import_module("av"), 0
+    try:
+        # As a file object, since FFmpeg reads a name such as `12:30.mp4` as a protocol.
+        options = {"container_options": {"format_whitelist": _CONTAINERS}}
+        with path.open("rb") as file, av.open(file, metadata_errors="replace", **options) as video:
+            if (stream := video.streams.best("video")) is None:
+                raise InputError(f"{path}: has no video stream. Replace or remove it.")
+            rate = stream.average_rate or stream.guessed_rate or _DEFAULT_RATE
+            start, seconds = None, Fraction(0)
+            for frame in video.decode(stream):
+                stamp = count / rate if frame.pts is None else frame.pts * stream.time_base
+                start = stamp if start is None else start
+                seconds = stamp - start
+                # Phones store a portrait video on its side.
+                pixels = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+                yield Frame(Image.fromarray(pixels), count, seconds, rate)
+                count += 1
+            stated = (video.duration or 0) / av.time_base
+    except (av.FFmpegError, OSError) as error:
+        where = f"from frame {count:,} on" if count else "as a video"
+        raise InputError(
+            f"{path}: cannot be read {where} ({error.strerror}). Replace or remove it."
+        ) from None
+    if not count:
+        raise InputError(f"{path}: has no frames. Replace or remove it.")
+    if seconds + 3 / rate < (1 - _MAX_MISSING) * stated:
+        log.warning(
+            f"{path}: its frames end after {float(seconds + 1 / rate):.1f} of {stated:.1f} "
+            "seconds. It may have been cut short."
+        )
+
+
+class VideoWriter:
+    """Writes MPEG-4 Part 2, which every FFmpeg can encode. H.264's encoder is under the GPL."""
+
+    def __init__(self, container: Any, first: Frame) -> None:
+        self._container, self._last_tick = container, -1
+        self._stream = container.add_stream("mpeg4", first.rate.limit_denominator(1001), _QUALITY)
+        zoom = min(1, _MAX_SIDE / max(first.image.size))
+        self._stream.width, self._stream.height = (round(zoom * side) for side in first.image.size)
+        self._stream.time_base = self._stream.codec_context.time_base = _TICK
+
+    def write(self, frame: Frame) -> None:
+        """Frames keep their times, so a video with a varying rate plays as it did."""
+        encoded = import_module("av").VideoFrame.from_ndarray(np.asarray(frame.image), "rgb24")
+        self._last_tick = max(self._last_tick + 1, round(frame.seconds / _TICK))
+        encoded.pts, encoded.time_base = self._last_tick, _TICK
+        self._mux(encoded, frame.rate)
+
+    def flush(self) -> None:
+        self._container.mux(self._stream.encode(None))
+
+    def _mux(self, encoded: Any, rate: Fraction) -> None:
+        for packet in self._stream.encode(encoded):
+            packet.duration = round(1 / (rate * packet.time_base))  # or the last frame has none
+            self._container.mux(packet)
+
+
+@contextmanager
+def write_video(target: Path, first: Frame) -> Iterator[VideoWriter]:
+    with ExitStack() as held:
+        partial = held.enter_context(atomic_write(target)).absolute()
+        writer = VideoWriter(
+            held.enter_context(import_module("av").open(partial, "w", "mp4")), first
+        )
+        yield writer
+        writer.flush()
