@@ -69,7 +69,7 @@ def test_a_run_from_start_to_export(halfstep, family, precision, optimizer):
         ("train", "resume=run"),
         ("audit", *ON_DEVICE[1:], *recipe),
         ("eval", *use, "precision=fp32", "run_dir=scored"),
-        *([predict] if has_classes else []),
+        (*predict, "tile=64") if family == "ssd" else predict,
         ("export", *use, "format=safetensors", "out=cuda.safetensors"),
         ("export", *use, "format=onnx", "out=cuda.onnx"),
     ]
@@ -80,6 +80,7 @@ def test_a_run_from_start_to_export(halfstep, family, precision, optimizer):
     assert_same_run("run", "unbroken")
     assert not any(row.get("skipped") for row in rows_of("run"))
     assert Path("predicted/predictions.json").exists() == has_classes
+    assert Path("predicted/features.npy").exists() != has_classes
     assert onnxruntime.InferenceSession("cuda.onnx").get_outputs()
     # The run opens where there is no GPU, and gives the same there.
     halfstep("eval", "weights=run", "device=cpu", "run_dir=scored_on_cpu")
