@@ -157,7 +157,11 @@ def _with_validation(
     splits: dict[str, list[int]], checked: dict[int, Checked], source: Source, ledger: Ledger
 ) -> dict[str, list[int]]:
     train = splits.pop("train")
-    images = [Candidate(checked[at].image, checked[at].probe.checksum) for at in train]
+    # Backgrounds get a share of their own, so that validation never consists of them alone.
+    images = [
+        Candidate(image, probe.checksum, "" if boxes or source.version == 1 else "background")
+        for image, probe, boxes in (checked[at] for at in train)
+    ]
     held = {train[at] for at in source.hold_out(images, ledger.notes)}
     ledger.notes.append(
         f"The dataset has no validation split, so {len(held):,} training images are held out "
