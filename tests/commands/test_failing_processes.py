@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 from torch import distributed as dist
 
 from halfstep.cli import main
 from halfstep.engine.distributed import processes as processes_module
 from halfstep.engine.optimizer import Optimizer
+from halfstep.engine.precision import Precision
 from halfstep.engine.update import Updater
 from halfstep.errors import InputError, RunError
 from halfstep.models.average_precision import DetectionEvaluator
@@ -132,7 +132,7 @@ def test_no_process_enters_a_gpu_collective_that_another_will_not(halfstep):
 
 def test_an_unexpected_error_saves_a_run_that_resumes_exactly(halfstep, monkeypatch):
     halfstep.train("run_dir=unbroken")
-    on_call(torch.Tensor, "backward", 3, raiser(ValueError()), monkeypatch.setattr)
+    on_call(Precision, "backward", 3, raiser(ValueError()), monkeypatch.setattr)
     assert run(*TRAIN)[0] == "ValueError"
     assert "at step 2" in halfstep.resume("run").out
     assert_same_run("run", "unbroken")

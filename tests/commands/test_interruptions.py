@@ -13,13 +13,13 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-import torch
 
 from halfstep.cli import main
 from halfstep.data.loader import _InputErrorsAsValues
 from halfstep.engine.buffers import BufferSnapshot
 from halfstep.engine.freezing import Freezer
 from halfstep.engine.gradients import Gradients
+from halfstep.engine.precision import Precision
 from halfstep.engine.update import Updater
 from tests.forked import forked, result_of, run_command, run_forked
 from tests.small_models import narrow_models
@@ -202,7 +202,7 @@ def test_a_run_that_waits_for_a_stuck_worker_hears_sigterm(halfstep, unbroken):
         (Freezer, "apply", MemoryError),
         (BufferSnapshot, "take", ValueError),
         (Gradients, "attempt", SystemExit),
-        (torch.Tensor, "backward", KeyError),
+        (Precision, "backward", KeyError),
     ],
 )
 def test_any_exception_between_commits_saves_first(
