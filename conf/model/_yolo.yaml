@@ -12,6 +12,7 @@ model:
   multi_scale: false
   anchors: null # fitted to the training boxes, or a cfg's own
   scale_xy: null # 2, or that of the initial weights or the cfg
+  box_voting: null # on with a model.backbone; darknet's format cannot hold it
   nms_iou: 0.5
   max_detections: 100
   on_own_data: {image_size: 416, batch_size: 8, epochs: 100}

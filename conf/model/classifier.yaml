@@ -12,5 +12,7 @@ model:
   on_own_data: {image_size: 224, batch_size: 32, epochs: 50, backbone: resnet18}
   on_generated_data: {image_size: 32, batch_size: 32, epochs: 2, backbone: resnet18, width: 16}
 data:
-  augment: {min_area: 0.4, flip: 0.5}
+  augment:
+    min_area: null # 0.4, or 0.7 in a short run from published weights
+    flip: 0.5
 evaluate_at_start: true

@@ -179,8 +179,8 @@ class DetectionData(DataBase):
 
 
 class ImageAugment(Augment):
-    min_area: Annotated[float, Field(gt=0, le=1)] = 1
-    """Classifier, MoCo: the smallest fraction of the area that a random resized crop keeps."""
+    min_area: Annotated[float, Field(gt=0, le=1)] | None = 1
+    """Classifier, MoCo: a crop's least area fraction. Null: 0.4, or 0.7 in a short fine-tune."""
     jitter: Fraction = 0
     """Classifier, MoCo: the probability of applying the colour jitter."""
     grey: Fraction = 0

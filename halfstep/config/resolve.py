@@ -82,13 +82,16 @@ def model_defaults(config: TrainConfig) -> Defaults:
 
 
 def total_steps(config: TrainConfig, train_images: int) -> int:
-    epochs, batch_size = _length(config, train_images)
+    epochs, batch_size = run_length(config, train_images)
     return epochs * math.ceil(train_images / batch_size)
 
 
 def resolve_recipe(config: TrainConfig, train_images: int, world_size: int = 1) -> TrainConfig:
     """The choices that every task makes alike: the batch, the optimizer and the durations."""
-    (epochs, batch_size), steps = _length(config, train_images), total_steps(config, train_images)
+    (epochs, batch_size), steps = (
+        run_length(config, train_images),
+        total_steps(config, train_images),
+    )
     warmup_steps = config.schedule.warmup_steps
     if warmup_steps is None:
         warmup_steps = min(max(steps // 20, min(10, steps // 4)), 1_000)
@@ -112,7 +115,7 @@ def resolve_recipe(config: TrainConfig, train_images: int, world_size: int = 1) 
     return _resolve_optimizer(with_defaults(config, defaults), world_size)
 
 
-def _length(config: TrainConfig, train_images: int) -> tuple[int, int]:
+def run_length(config: TrainConfig, train_images: int) -> tuple[int, int]:
     """Epochs and batch size. A small dataset learns sooner from many small updates."""
     usual = model_defaults(config)
     doublings = (train_images >= 2_000) + (train_images >= 10_000)

@@ -51,6 +51,7 @@ _AUTOMATIC = (
     *("optimizer.lr", "schedule.warmup_steps", "freeze.warmup_steps", "ema.horizon_steps"),
     *("evaluate_every_epochs", "log_every_steps", "workers", "data.cache", "model"),
     *("optimizer.base", "optimizer.weight_decay", "optimizer.perturbations"),
+    "data.augment.min_area",
     *("data.augment.blur", "data.centre_crop", "data.resize", "compile", "channels_last"),
     "data.pixel_range",
 )

@@ -134,7 +134,7 @@ class TrainConfig(Section):
     epochs: Count | None = None
     """Passes over the training data. Null: the model's default."""
     batch_size: Count | None = None
-    """Images per update, over all processes. Null: the model's, or more for a large dataset."""
+    """Images per update, over all processes. Null: the model's, adapted to the data and the run."""
     image_size: ImageSize | None = None
     """The longest side of the network's input, in pixels. Null: the model's default."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0

@@ -64,6 +64,10 @@ def as_yolo(loaded: LoadedModel[Any]) -> Yolo:
         )
     if not is_darknet_network(loaded.config.model):
         raise InputError("format=darknet: cannot hold a YOLO's model.backbone. Use format=onnx.")
+    if loaded.model.box_voting:
+        raise InputError(
+            "format=darknet: cannot hold box voting. Add model.box_voting=false, or use ONNX."
+        )
     return loaded.model
 
 

@@ -54,6 +54,7 @@ class ImageTask(base.Task[ImageDataset, ModelT]):
             "data.cache": sum(each.total_bytes for each in stored) <= config.data.cache_gib * 2**30,
             "data.centre_crop": _centre_crop(config),
             "data.pixel_range": dataset.pixel_range,
+            "data.augment.min_area": 0.4,
             "data.augment.blur": 0.0,
             **self.own_defaults(config, len(dataset.train)),
         }

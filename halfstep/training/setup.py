@@ -18,6 +18,7 @@ from halfstep.engine.precision import choose_precision
 from halfstep.tasks import task_for, with_suitable_data
 from halfstep.tasks.base import Dataset, Metadata, RunContext, Task, TaskData
 from halfstep.tasks.datasets import with_absolute_paths
+from halfstep.tasks.fine_tuning import resolve_fine_tuning
 from halfstep.tasks.initial_weights import read_initial_weights, resolve_backbone, start_from
 from halfstep.tasks.published_weights import pretraining_hint
 from halfstep.tasks.trained_images import continue_split
@@ -62,6 +63,7 @@ def set_up_run(
     dataset = task.read_dataset(config, to_train=True)
     dataset, identity = continue_split(dataset, resumed["data"] if resumed else {})
     samples = len(dataset.splits["train"])
+    config = resolve_fine_tuning(config, weights, samples)
     config = resolve_recipe(config, samples, processes.world_size)
     config, metadata = task.resolve(config, dataset, weights, resumed["data"] if resumed else {})
     resolved = validate(_resolve_speed(config, task, samples).to_tree(), ResolvedConfig)

@@ -23,6 +23,7 @@ from halfstep.models.yolo.head import CLASSES, OBJECTNESS, HeadOutput
 from halfstep.models.yolo.layers import Architecture, Head
 from halfstep.models.yolo.loss import ciou_loss, darknet_loss
 from halfstep.models.yolo.shapes import BOX_VALUES, trace_shapes
+from halfstep.models.yolo.voting import vote
 
 _OBJECTNESS_BIAS = -4.0  # Nearly every cell is background, so objectness starts low.
 _LOSSES = {"ciou": ciou_loss, "darknet": darknet_loss}
@@ -52,6 +53,7 @@ class Yolo(Detector):
         norm: NormName = "live",
         input_mean: PerColour = None,
         input_std: PerColour = None,
+        box_voting: bool | None = False,
     ) -> None:
         """With `scale_xy=None`, each head keeps the value that its architecture gives it.
 
@@ -75,7 +77,7 @@ class Yolo(Detector):
         ]
         pairs = [(width, height) for width, height in anchors]
         self.architecture = plain._replace(layers=layers, anchors=pairs, classes=len(classes))
-        self.loss = loss
+        self.loss, self.box_voting = loss, box_voting
         self.layers = Darknet(self.architecture, len(classes))
         self.register_buffer("anchors", torch.tensor(pairs, dtype=torch.float32), persistent=False)
         for number, head in self.layers.heads.items():
@@ -100,7 +102,11 @@ class Yolo(Detector):
             fitted = fit_anchors(data.box_sizes, len(architecture.anchors))
             anchors = fitted.double().round(decimals=1).tolist()
         ours = None if settings["name"] == "darknet" else _DEFAULT_SCALE_XY
-        return {"anchors": anchors, "scale_xy": data.inherited.get("scale_xy") or ours}
+        scale_xy, is_on_backbone = (
+            data.inherited.get("scale_xy") or ours,
+            bool(settings.get("backbone")),
+        )
+        return {"anchors": anchors, "scale_xy": scale_xy, "box_voting": is_on_backbone}
 
     def forward(self, images: Tensor) -> list[HeadOutput]:
         """Map (N, 3, H, W) images in 0..1 to the heads' outputs, which are always fp32."""
@@ -122,6 +128,8 @@ class Yolo(Detector):
     def scored_boxes(self, outputs: list[HeadOutput]) -> tuple[Tensor, Tensor]:
         boxes = torch.cat([head.boxes().flatten(1, 2) for head in outputs], dim=1)
         scores = torch.cat([head.scores().flatten(1, 2) for head in outputs], dim=1)
+        if self.box_voting:
+            boxes = vote(boxes, scores, self.nms_iou)
         return boxes[:, :, None], scores
 
     def parts(self) -> dict[str, list[str]]:
