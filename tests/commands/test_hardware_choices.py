@@ -13,6 +13,7 @@ import torch
 
 from halfstep.config.arguments import parse_arguments
 from halfstep.config.request import read_request
+from halfstep.engine.contract import Evaluation
 from halfstep.engine.device import choose_device
 from halfstep.engine.distributed.processes import process_group
 from halfstep.engine.evaluation import score_outputs
@@ -59,12 +60,15 @@ def test_workers_are_counted_from_the_cores_that_the_job_may_use(monkeypatch):
     assert _resolve_speed(config, task_for(config), 11).workers == 2
 
 
+SCORES = Evaluation({"top1": 0.5}, {})
+
+
 def score_on_the_simulated_device():
     seen = []
 
     def result(findings):
         seen.append([[(each.device.type, each.item()) for each in pair] for pair in findings])
-        return "the scores"
+        return SCORES
 
     with process_group() as processes:
         install()
@@ -77,7 +81,7 @@ def test_findings_are_scored_once_on_the_device_that_made_them():
     skip_if_unsupported()
     findings = [[("cuda", rank), ("cpu", rank)] for rank in range(2)]
     results = in_processes(2, score_on_the_simulated_device)
-    assert results == [("the scores", [findings]), ("the scores", [])]
+    assert results == [(SCORES, [findings]), (SCORES, [])]
 
 
 @pytest.mark.parametrize(
