@@ -76,7 +76,10 @@ class Interpolator:
                 f"data is known. Set {unset} too, or give a default: ${{oc.select:{unset},VALUE}}"
             ) from None
         except OmegaConfBaseException as error:
-            raise InputError(f"{key}={value}: cannot be resolved. {first_line(error)}") from None
+            raise InputError(
+                f"{key}={value}: cannot be resolved. {first_line(error)}\n"
+                "If it is plain text, write \\${ in place of ${."
+            ) from None
         finally:
             configs.cfg = earlier
             OmegaConf.copy_cache(lookup, self._config)  # so that `${now:...}` keeps its value

@@ -82,7 +82,8 @@ def test_a_new_run_never_overwrites_another(halfstep):
 
 def test_the_printed_command_works_when_pasted(halfstep):
     folder = "it's [a] run=é ${x}"
-    out = halfstep.train(f"run_dir={folder}", "stop_after=2").out
+    assert r"write \${" in halfstep.train(f"run_dir={folder}", status=2).err
+    out = halfstep.train("run_dir=" + folder.replace("$", r"\$"), "stop_after=2").out
     (command,) = [shlex.split(line) for line in out.splitlines() if "resume=" in line]
     halfstep(*command[command.index("train") :])
     assert summary_of(folder)["status"] == "finished"

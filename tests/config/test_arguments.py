@@ -96,7 +96,7 @@ def test_every_option_trains(halfstep, standard_sets, option):
     if group == "data" and name != "detection":
         keys.append(("model", "classifier"))
     typed = dict(keys) | {group: name, "epochs": "1", "run_dir": "run", "weights": "null"}
-    if hasattr(read_request(typed).new_run.model, "width"):
+    if read_request(typed).new_run.model.name in ("classifier", "faster_rcnn", "moco", "ssd"):
         typed["model.width"] = "4"
     if name == "darknet":
         typed["model.cfg"] = str(REPOSITORY / "tests" / "fixtures" / "every_layer.cfg")
