@@ -13,7 +13,7 @@ from halfstep.config.schema import TrainConfig
 from halfstep.config.validation import with_defaults, with_values
 from halfstep.engine.checkpoint.weight_sources import Weights
 
-_SHORT_RUN_STEPS = 1_000  # Below this, a model is limited by its updates and does not overfit.
+_SHORT_RUN_STEPS = 1_000  # Below this, a model mostly lacks updates.
 _SHORT_RUN_MIN_AREA = 0.7
 _YOLO_HEAD_LR_FACTOR = 2
 _USUAL_KERNEL_RMS, _MAX_BACKBONE_LR_FACTOR = 0.07, 3
@@ -42,7 +42,7 @@ def resolve_fine_tuning(
 def _backbone_lr_factor(weights: Weights) -> int:
     """AdamW's step ignores a weight's size, so large kernels need a higher rate to move at all.
 
-    timm's resnet18.a1_in1k has a root mean square of 0.21, and a fresh ResNet-18 has 0.03.
+    timm's resnet18.a1_in1k has a root mean square of 0.21, eight times a fresh one's.
     """
     kernels = [each.float() for each in weights.tensors.values() if each.dim() > 1]
     squares = sum((each.square().sum() for each in kernels), torch.zeros(()))
