@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from contextlib import ExitStack
@@ -47,6 +48,10 @@ def pytest_configure(config):
         if reason := simulated_cuda.why_unsupported():
             raise pytest.UsageError(reason)
         simulated_cuda.install()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection walks all that torch has imported.
 
 
 @pytest.fixture(scope="session")
