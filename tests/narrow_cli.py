@@ -4,7 +4,7 @@ import gc
 import sys
 
 if __name__ == "__main__":
-    gc.disable()  # Importing torch makes many objects and no garbage, so collecting only costs time.
+    gc.disable()  # Importing torch makes many objects and no garbage.
     import pytest
 
     from halfstep import children
