@@ -6,7 +6,7 @@ VIEW := $(VENV)/view
 PEERS := $(VENV)/peers
 SITE := import site; print(site.getsitepackages()[0])
 
-.PHONY: help setup train test test-on lint bench soak gpu-check gpu-recipes
+.PHONY: help setup train test test-all test-on lint bench soak gpu-check gpu-recipes
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' Makefile
@@ -21,7 +21,10 @@ $(VENV)/installed: pyproject.toml
 train: setup ## Train YOLOv3 in fp16 on the built-in, generated data
 	$(BIN)/python train.py model=yolov3 precision=fp16 $(ARGS)
 
-test: setup ## Run the tests
+test: setup ## Run the tests, but for the slowest few
+	$(BIN)/python -m pytest -n auto -m 'not slow' $(ARGS)
+
+test-all: setup ## Run every test
 	$(BIN)/python -m pytest -n auto $(ARGS)
 
 # Each pair of versions gets an environment of its own. pip picks the torchvision that fits.

@@ -17,6 +17,7 @@ from tests.support import REPOSITORY
 @pytest.mark.parametrize(
     "name", ["fp32", "updates", "limit", "saving", "resuming", "answering", "augmenting", "scoring"]
 )
+@pytest.mark.slow
 def test_a_measure_runs(name, tmp_path, narrow_models):
     speed.main(["--quick", "--only", name, "--out", str(tmp_path / "out.json")])
     rows = json.loads((tmp_path / "out.json").read_text())["rows"]
@@ -43,6 +44,7 @@ def replace_the_tests(monkeypatch, code):
     monkeypatch.setattr(gpu_stages, "_test_command", lambda *_: [sys.executable, "-c", code])
 
 
+@pytest.mark.slow
 def test_the_gpu_check_runs_on_the_simulated_device_and_says_so(tmp_path, capsys):
     skip_if_unsupported()
     report = gpu_report(tmp_path, "--simulate", "--only", "moco", "compiled", status=0)

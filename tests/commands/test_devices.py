@@ -40,6 +40,7 @@ def test_a_signal_to_one_saves_once_and_stops_all(on_two, tmp_path):
     assert checkpoint_of(tmp_path / "run")["step"] == summary_of(tmp_path / "run")["step"] > 0
 
 
+@pytest.mark.slow
 def test_a_process_that_dies_ends_the_job(on_two, tmp_path):
     os.kill(children_of(on_two)[1], signal.SIGKILL)
     out, _ = on_two.communicate(timeout=120)
@@ -57,6 +58,7 @@ def test_the_processes_end_when_their_launcher_is_killed(on_two, tmp_path):
         assert summary_of(tmp_path / "run")["status"] in ("running", "failed")
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents_finish_after_a_worker_is_killed(tmp_path):
     run = tmp_path / "run"
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=3"]

@@ -38,6 +38,7 @@ def test_a_second_sigint_leaves_at_once(training, tmp_path):
     assert summary_of(tmp_path / "run")["status"] == "running"
 
 
+@pytest.mark.slow
 def test_a_short_soak(tmp_path):
     report = soak([*NARROW_CLI, "train"], tmp_path, kills=3)
     assert report.kills == 3

@@ -173,6 +173,7 @@ def test_optuna_minimises_a_monitored_loss_and_outlives_a_failed_trial(sweep):
     assert losses[optunas_best("sweep")["data.root"]] < max(losses.values())
 
 
+@pytest.mark.slow
 def test_joblibs_launcher_runs_a_job_in_its_worker(sweep):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     from joblib.externals.loky import get_reusable_executor
@@ -186,6 +187,7 @@ def test_joblibs_launcher_runs_a_job_in_its_worker(sweep):
     assert [checkpoint_of(Path("sweep", row["run"]))["config"]["seed"] for row in rows] == [0, 1]
 
 
+@pytest.mark.slow
 def test_six_jobs_killed_in_the_third_and_repeated(sweep):
     fixed = ("checkpoint.every_steps=1", "epochs=2")
     keys = ("-m", *fixed, "precision=fp32,fp16", "seed=0,1,2", "run_dir=sweep")
@@ -213,6 +215,7 @@ def test_six_jobs_killed_in_the_third_and_repeated(sweep):
         assert metadata.SESSION_START_INFO_TAG in tensorboard_steps(job)
 
 
+@pytest.mark.slow
 def test_a_failed_job_shows_and_stops_no_other(halfstep):
     write_voc("voc")
     result = halfstep.train(
@@ -222,6 +225,7 @@ def test_a_failed_job_shows_and_stops_no_other(halfstep):
     assert [row["status"] for row in results("sweep")] == ["failed", "finished"]
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_the_job_and_starts_no_other(tmp_path):
     with start_training(
         "-m", *TINY_RUN, "epochs=9999", "seed=0,1", f"run_dir={tmp_path}"
@@ -243,6 +247,7 @@ def test_every_job_is_checked_before_the_first_starts(halfstep):
     assert "add -m" in halfstep.train("precision=fp32,fp16", status=2).err
 
 
+@pytest.mark.slow
 def test_submitits_launcher_runs_jobs_and_hydra_gets_the_metric(halfstep):
     keys = ("model=classifier", "model.width=4", "image_size=16", "epochs=1", "seed=0,1")
     halfstep.train("-m", "hydra/launcher=submitit_local", *keys, "run_dir=sweep")

@@ -10,6 +10,7 @@ from tests.small_models import Toy, build_family, make_updater, toy_batch
 from tests.support import assert_identical, assert_same_run, checkpoint_of, relative_error
 
 
+@pytest.mark.slow
 def test_a_compiled_run_resumes_exactly_across_an_unfreeze(halfstep):
     batch = toy_batch(8)
     samples = [{name: each[at] for name, each in batch.items()} for at in range(8)]
@@ -86,6 +87,7 @@ def test_a_layer_kept_in_fp32_has_the_same_gradients_compiled(messages, monkeypa
 
 
 @pytest.mark.parametrize("family", ["yolov3_tiny", "ssd"])
+@pytest.mark.slow
 def test_the_number_of_boxes_never_recompiles_the_network(family, narrow_models, monkeypatch):
     has_convolutions = []
 
