@@ -109,7 +109,7 @@ def test_a_video_ten_times_as_long_needs_no_more_memory(predict, monkeypatch):
         tracemalloc.stop()
     frames, grown = np.subtract(memory[100], memory[10])
     assert frames == 0
-    assert grown < 8192  # a file's buffer; 90 kept rows would take several times as much
+    assert grown < 12_000  # 8 KiB of buffered lines, with their headers; 90 kept rows take far more
 
 
 def test_bad_videos_are_named_and_cost_no_other_its_result(predict):
