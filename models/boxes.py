@@ -46,22 +46,28 @@ def size_iou(first: Tensor, second: Tensor) -> Tensor:
     return overlap / (_area(first) + _area(second) - overlap + _EPSILON)
 
 
-def complete_iou(first: Tensor, second: Tensor) -> Tensor:
-    """Compute CIoU: IoU minus distance and aspect penalties. Finite for equal or empty boxes."""
-    overlap = iou(first, second)
-    first_centre, first_size = centres_and_sizes(first)
-    second_centre, second_size = centres_and_sizes(second)
-    hull_start = torch.minimum(first[..., :2], second[..., :2])
-    hull = torch.maximum(first[..., 2:], second[..., 2:]) - hull_start
-    distance = (first_centre - second_centre).square().sum(-1) / (hull.square().sum(-1) + _EPSILON)
-    aspect = (2 / math.pi * (_slope(first_size) - _slope(second_size))).square()
-    aspect_weight = (aspect / (1 - overlap + aspect).clamp(min=_EPSILON)).detach()
-    return overlap - distance - aspect_weight * aspect
+def iou_and_complete_iou(
+    centres: Tensor, sizes: Tensor, other_centres: Tensor, other_sizes: Tensor
+) -> tuple[Tensor, Tensor]:
+    """CIoU is IoU minus distance and aspect penalties. Both are finite for equal or empty boxes."""
+    shift, growth = centres - other_centres, sizes - other_sizes
+    # Along each axis, the overlap and the hull differ from the mean size by the edges' mean shift.
+    edge_shifts = shift.add(growth, alpha=0.5).abs() + shift.sub(growth, alpha=0.5).abs()
+    both_sizes = sizes + other_sizes
+    common = _area((both_sizes - edge_shifts).relu() / 2)
+    hull = (both_sizes + edge_shifts) / 2
+    overlap = common / (_area(sizes) + (_area(other_sizes) + _EPSILON) - common)
+    distance = shift.square().sum(-1) / (hull.square().sum(-1) + _EPSILON)
+    aspect = (2 / math.pi * (_slope(sizes) - _slope(other_sizes))).square()
+    with torch.no_grad():
+        aspect_weight = aspect / (1 - overlap + aspect).clamp(min=_EPSILON)
+    return overlap, overlap - distance - aspect_weight * aspect
 
 
 def _area(sizes: Tensor) -> Tensor:
-    return sizes[..., 0] * sizes[..., 1]  # The backward pass of prod() syncs with the host.
+    width, height = sizes.unbind(dim=-1)  # The backward pass of prod() would sync with the host.
+    return width * height
 
 
 def _slope(sizes: Tensor) -> Tensor:
-    return torch.atan2(sizes[..., 0] + _EPSILON, sizes[..., 1] + _EPSILON)
+    return torch.atan2(*(sizes + _EPSILON).unbind(dim=-1))

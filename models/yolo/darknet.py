@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from halfstep.models.upsampling import upsample
 from halfstep.models.yolo import layers as kinds
 from halfstep.models.yolo.layers import Architecture, Layer, inputs_of
 from halfstep.models.yolo.shapes import backbone_length, trace_shapes
@@ -75,6 +76,15 @@ class Join(nn.Module):
         if self.groups > 1:
             features = tuple(each.chunk(self.groups, dim=1)[self.group] for each in features)
         return torch.cat(features, dim=1) if len(features) > 1 else features[0]
+
+
+class Upsample(nn.Module):
+    def __init__(self, layer: kinds.Upsample) -> None:
+        super().__init__()
+        self.stride = layer.stride
+
+    def forward(self, features: Tensor) -> Tensor:
+        return upsample(features, scale_factor=float(self.stride))
 
 
 class Product(nn.Module):
@@ -160,7 +170,7 @@ def _module(layer: Layer, inputs: int, outputs: int) -> nn.Module:
         case kinds.AvgPool():
             return Mean()
         case kinds.Upsample():
-            return nn.Upsample(scale_factor=layer.stride)
+            return Upsample(layer)
         case kinds.FeatureMap():
             return Level(layer)
         case kinds.Dropout():

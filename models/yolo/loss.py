@@ -1,10 +1,10 @@
-"""The YOLO losses. Padding is masked out, so shapes are static and nothing syncs the host.
+"""The YOLO losses, over all heads at once. Padding is masked out, so nothing syncs the host.
 
 Both take (N, M, 4) boxes and (N, M) labels. A crowded batch is the exception to the above: it goes
-image by image, without the padding.
+image by image, without the padding. T is the number of anchors in all heads.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,16 +12,15 @@ from torch.nn import functional as F
 
 from halfstep.data.batches import NO_OBJECT
 from halfstep.engine.contract import Losses
-from halfstep.models.boxes import centres_and_sizes, complete_iou, iou, size_iou
+from halfstep.models.boxes import centres_and_sizes, iou, iou_and_complete_iou, size_iou
 from halfstep.models.crowded import in_chunks, is_crowded, max_over_chunks
 from halfstep.models.yolo.anchors import MAX_SIDE_RATIO, side_ratios
-from halfstep.models.yolo.head import CLASSES, OBJECTNESS, HeadOutput
+from halfstep.models.yolo.grid import Grid, flat_logits
+from halfstep.models.yolo.head import OBJECTNESS, HeadOutput
 
 _CIOU_BOX_WEIGHT = 2.0
-_SCALE_THAT_REACHES_NEIGHBOURS = 2.0
 
-# Maps a head, boxes, labels and (N, M, A) matches to [box, objectness, class, positive count].
-HeadLoss = Callable[[HeadOutput, Tensor, Tensor, Tensor], list[Tensor]]
+Loss = Callable[[Sequence[HeadOutput], Tensor, Tensor], Losses]
 
 
 def ciou_loss(heads: Sequence[HeadOutput], boxes: Tensor, labels: Tensor) -> Losses:
@@ -30,125 +29,137 @@ def ciou_loss(heads: Sequence[HeadOutput], boxes: Tensor, labels: Tensor) -> Los
     Boxes are trained with CIoU. The objectness target is the IoU reached, so that scores rank boxes
     by how well they fit. The losses are averaged over the matched anchors.
     """
-    ratios = side_ratios(centres_and_sizes(boxes)[1], torch.cat([head.anchors for head in heads]))
-    # The best anchor always matches, so that every ground-truth box is trained on.
-    matches = (ratios < MAX_SIDE_RATIO) | (ratios == ratios.amin(dim=-1, keepdim=True))
-    return _over_heads(_ciou_head, heads, boxes, labels, matches)
+    return _image_by_image_if_crowded(_ciou_loss, heads, boxes, labels)
 
 
 def darknet_loss(heads: Sequence[HeadOutput], boxes: Tensor, labels: Tensor) -> Losses:
     """Match a ground-truth box to its best anchor, in its own cell. Averaged over images."""
-    anchors = torch.cat([head.anchors for head in heads])
-    overlaps = size_iou(centres_and_sizes(boxes)[1][..., None, :], anchors)
-    matches = overlaps == overlaps.amax(dim=-1, keepdim=True)
-    return Losses(_over_heads(_darknet_head, heads, boxes, labels, matches).sums, len(boxes))
+    return _image_by_image_if_crowded(_darknet_loss, heads, boxes, labels)
 
 
-def _over_heads(
-    head_loss: HeadLoss, heads: Sequence[HeadOutput], boxes: Tensor, labels: Tensor, matches: Tensor
+def _image_by_image_if_crowded(
+    loss: Loss, heads: Sequence[HeadOutput], boxes: Tensor, labels: Tensor
 ) -> Losses:
-    matches = matches & (labels != NO_OBJECT)[..., None]
-    per_head = matches.split([len(head.anchors) for head in heads], dim=-1)
-    parts = [
-        torch.stack(head_loss(*piece))
-        for head, matched in zip(heads, per_head, strict=True)
-        for piece in _pieces(head, boxes, labels, matched)
-    ]
-    *sums, positives = torch.stack(parts).sum(dim=0)
-    return Losses(dict(zip(("box", "objectness", "class"), sums, strict=True)), positives.detach())
-
-
-def _pieces(
-    head: HeadOutput, boxes: Tensor, labels: Tensor, matched: Tensor
-) -> Iterator[tuple[HeadOutput, Tensor, Tensor, Tensor]]:
-    """Yield an ordinary batch whole, and a crowded one as batches of one image."""
     if not is_crowded(boxes):
-        yield head, boxes, labels, matched
-        return
-    for image, logits in enumerate(head.logits.split(1)):
+        return loss(heads, boxes, labels)
+    by_head = [[head._replace(logits=each) for each in head.logits.split(1)] for head in heads]
+    parts = []
+    for image, own_heads in enumerate(zip(*by_head, strict=True)):
         is_kept = labels[image] != NO_OBJECT
         is_kept[0] = True  # An image with no objects still needs one slot.
-        kept = None, image, is_kept
-        yield head._replace(logits=logits), boxes[kept], labels[kept], matched[kept]
+        parts.append(loss(own_heads, boxes[None, image, is_kept], labels[None, image, is_kept]))
+    sums = {name: torch.stack([each.sums[name] for each in parts]).sum() for name in parts[0].sums}
+    return Losses(sums, sum(each.averaged_over for each in parts))
 
 
-def _ciou_head(head: HeadOutput, boxes: Tensor, labels: Tensor, matched: Tensor) -> list[Tensor]:
-    cells, exists = _cells_near(head, centres_and_sizes(boxes)[0] / head.cell_size)
-    # From here on, each ground-truth box appears once for each of its cells.
-    count = cells.shape[2]
-    cells = cells.flatten(1, 2)
-    targets = boxes[:, :, None].expand(-1, -1, count, -1).flatten(1, 2)[:, :, None]
-    labels = labels[:, :, None].expand(-1, -1, count).flatten(1, 2)
-    is_candidate = (exists[..., None] & matched[:, :, None]).flatten(1, 2)  # (N, K, A)
-    indices, logits = head.at(cells)
-    predicted = head.decode(logits, cells[:, :, None])
+def _ciou_loss(heads: Sequence[HeadOutput], boxes: Tensor, labels: Tensor) -> Losses:
+    grid, logits = Grid.of(heads), flat_logits(heads)
+    # From here on, tensors broadcast to (N, M, 1 or 3 cells, T).
+    centres, sizes = centres_and_sizes(boxes[:, :, None, None])
+    labels = labels[:, :, None, None]
+    ratios = side_ratios(sizes[..., 0, :], grid.anchors)
+    # The best anchor always matches, so that every ground-truth box is trained on.
+    is_similar = (ratios < MAX_SIDE_RATIO) | (ratios == ratios.amin(dim=-1, keepdim=True))
+    cells, exists = _cells_near(grid, centres / grid.cell_size)
+    is_candidate = is_similar & exists & (labels != NO_OBJECT)
+    indices = grid.indices(cells)
+    offsets, growth, _, classes = _logits_at(logits, indices)
+    overlap, fit = iou_and_complete_iou(*grid.decode(offsets, growth, cells), centres, sizes)
 
     # If boxes compete for one anchor, the box that its prediction overlaps most wins.
-    objectness = head.logits[..., OBJECTNESS].flatten(1, 2)
-    overlap = torch.where(is_candidate, iou(predicted.detach(), targets), -1)
-    best_overlap = torch.zeros_like(objectness).scatter_reduce(1, indices, overlap, "amax")
-    is_positive = (overlap == best_overlap.gather(1, indices)).float()
-    return [
-        _CIOU_BOX_WEIGHT * (is_positive * (1 - complete_iou(predicted, targets))).sum(),
-        _cross_entropy(objectness, best_overlap).sum(),
-        (is_positive * _class_loss(logits, labels)).sum(),
-        is_positive.sum(),
-    ]
+    objectness = logits[..., OBJECTNESS]
+    best_overlap, is_best = _highest(objectness, indices, overlap.detach().where(is_candidate, -1))
+    is_positive = is_best.float()
+    count = is_positive.sum()
+    sums = {
+        "box": _CIOU_BOX_WEIGHT * (is_positive * (1 - fit)).sum(),
+        "objectness": _cross_entropy(objectness, best_overlap).sum(),
+        "class": (is_positive * _class_loss(classes, labels)).sum(),
+    }
+    return Losses(sums, count)
 
 
-def _darknet_head(head: HeadOutput, boxes: Tensor, labels: Tensor, matched: Tensor) -> list[Tensor]:
-    centres, sizes = centres_and_sizes(boxes)
-    centres = centres / head.cell_size
-    cells = head.on_grid(centres.floor())
-    indices, logits = head.at(cells)
+def _darknet_loss(heads: Sequence[HeadOutput], boxes: Tensor, labels: Tensor) -> Losses:
+    grid, logits = Grid.of(heads), flat_logits(heads)
+    is_object = labels != NO_OBJECT
+    # From here on, tensors broadcast to (N, M, T).
+    centres, sizes = centres_and_sizes(boxes[:, :, None])
+    likeness = size_iou(sizes, grid.anchors)
+    matched = (likeness == likeness.amax(dim=-1, keepdim=True)) & is_object[..., None]
+    centres = centres / grid.cell_size
+    cells = grid.clamp(centres.floor())
+    indices = grid.indices(cells)
+    offsets, growth, _, classes = _logits_at(logits, indices)
 
     # If two boxes match the same anchor, the later one wins.
-    objectness = head.logits[..., OBJECTNESS].flatten(1, 2)
-    rank = matched * torch.arange(1, boxes.shape[1] + 1, device=boxes.device)[:, None].float()
-    winner = torch.zeros_like(objectness).scatter_reduce(1, indices, rank, "amax")
-    is_positive = (matched & (rank == winner.gather(1, indices))).float()
-    # A prediction that overlaps any box well is not a negative. Padding is zeroed to have no area.
-    overlaps = _best_overlaps(head.boxes().detach(), boxes * (labels != NO_OBJECT)[..., None])
-    is_counted = (winner > 0) | (overlaps <= head.layer.ignore_iou)
+    objectness = logits[..., OBJECTNESS]
+    rank = torch.arange(1, boxes.shape[1] + 1, dtype=boxes.dtype, device=boxes.device)[:, None]
+    winner, is_winner = _highest(objectness, indices, rank.where(matched, -1))
+    is_positive, has_object = is_winner.float(), winner > 0
+    real_boxes = boxes * is_object[..., None]  # Padding is zeroed to have no area.
+    is_negative = torch.cat([_overlaps_no_box(head, real_boxes) for head in heads], dim=1)
 
-    offsets = ((centres - cells - 0.5) / head.layer.scale_xy + 0.5).clamp(0, 1)[:, :, None]
-    misfit = head.size_error(logits, sizes[:, :, None].clamp(min=1e-3))
-    errors = _cross_entropy(logits[..., :2], offsets) + misfit.square() / 2
-    in_cells = sizes / head.cell_size
-    smallness = 2 - in_cells[..., :1] * in_cells[..., 1:] / objectness.shape[1]
-    return [
-        (is_positive * smallness * errors.sum(dim=-1)).sum(),
-        (is_counted * _cross_entropy(objectness, (winner > 0).float())).sum(),
-        (is_positive * _class_loss(logits, labels)).sum(),
-        is_positive.sum(),
-    ]
-
-
-def _best_overlaps(predicted: Tensor, boxes: Tensor) -> Tensor:
-    """Return the highest IoU of (N, cells, A, 4) predictions with any of (N, M, 4) boxes."""
-    if not is_crowded(boxes):
-        return iou(predicted[..., None, :], boxes[:, None, None]).amax(dim=-1)
-    (image_boxes,) = boxes  # `_pieces` gives a crowded image alone.
-    chunks = in_chunks(image_boxes, predicted[..., 0].numel())
-    return max_over_chunks(iou(predicted, chunk[:, None, None]) for chunk in chunks)[0][None]
+    wanted = ((centres - cells - 0.5) / grid.scale_xy + 0.5).clamp(0, 1)
+    misfit = grid.size_error(growth, sizes.clamp(min=1e-3))
+    errors = _cross_entropy(offsets, wanted) + misfit.square() / 2
+    width, height = (sizes / (grid.cell_size * (grid.last_cell + 1))).unbind(dim=-1)
+    objectness_loss = _cross_entropy(objectness, has_object.float())
+    sums = {
+        "box": (is_positive * (2 - width * height) * errors.sum(dim=-1)).sum(),
+        "objectness": ((has_object | is_negative) * objectness_loss).sum(),
+        "class": (is_positive * _class_loss(classes, labels[..., None])).sum(),
+    }
+    return Losses(sums, len(boxes))
 
 
-def _cells_near(head: HeadOutput, centres: Tensor) -> tuple[Tensor, Tensor]:
-    """Return (N, M, 1 or 3, 2) cells that can predict (N, M, 2) centres, and an on-grid mask."""
-    cells = head.on_grid(centres.floor())[:, :, None]
-    if head.layer.scale_xy >= _SCALE_THAT_REACHES_NEIGHBOURS:
-        signs = torch.where(centres[:, :, None] - cells < 0.5, -1, 1)
-        towards = signs * torch.eye(2, device=cells.device)
-        cells = torch.cat([cells, cells + towards], dim=2)
-    on_grid = head.on_grid(cells)
+def _logits_at(logits: Tensor, indices: Tensor) -> Sequence[Tensor]:
+    """Return the centre, size, objectness and class logits at (N, ...) flat indices."""
+    values = logits.shape[2]
+    chosen = logits.gather(1, indices.flatten(1)[..., None].expand(-1, -1, values))
+    # One split has a cheaper backward pass than several slices.
+    parts: Sequence[Tensor] = torch.split(
+        chosen.view(*indices.shape, -1), [2, 2, 1, values - 5], -1
+    )
+    return parts
+
+
+def _highest(predictions: Tensor, indices: Tensor, claims: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each of (N, P) predictions' highest claim, or 0, and which claims those are."""
+    places = indices.flatten(1)
+    highest = torch.zeros_like(predictions).scatter_reduce(1, places, claims.flatten(1), "amax")
+    return highest, claims == highest.gather(1, places).view_as(claims)
+
+
+@torch.no_grad()
+def _overlaps_no_box(head: HeadOutput, boxes: Tensor) -> Tensor:
+    """(N, P) mask. A prediction that overlaps any of the (N, M, 4) boxes well is not a negative."""
+    predicted = head.boxes().flatten(1, 2)
+    if is_crowded(boxes):
+        (image_boxes,) = boxes  # A crowded image comes alone.
+        chunks = in_chunks(image_boxes, predicted.shape[1])
+        best = max_over_chunks(iou(predicted, chunk[:, None]) for chunk in chunks)[0][None]
+    else:
+        best = iou(predicted[:, :, None], boxes[:, None]).amax(dim=-1)
+    return best <= head.layer.ignore_iou
+
+
+def _cells_near(grid: Grid, centres: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the (N, M, 1 or 3, T, 2) cells that can predict these centres, and which exist."""
+    cells = grid.clamp(centres.floor())
+    if grid.reaches_neighbours:
+        # A head that cannot reach its neighbours is sent off the grid.
+        distance = 1 + (1 - grid.reach) * (grid.last_cell + 1)
+        towards = torch.where(centres - cells < 0.5, -distance, distance)
+        along_each_axis = towards * torch.eye(2, device=cells.device)[:, None]
+        cells = torch.cat([cells, cells + along_each_axis], dim=2)
+    on_grid = grid.clamp(cells)
     return on_grid, (cells == on_grid).all(dim=-1)
 
 
 def _class_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """Return the (N, K, A) class loss of (N, K, A, values) logits and (N, K) labels."""
-    class_logits = logits[..., CLASSES]
-    one_hot = labels[..., None, None] == torch.arange(class_logits.shape[-1], device=labels.device)
-    return _cross_entropy(class_logits, one_hot.float()).sum(dim=-1)
+    """Return the (...) class loss of (..., classes) logits, and labels that broadcast to (...)."""
+    one_hot = labels[..., None] == torch.arange(logits.shape[-1], device=labels.device)
+    return _cross_entropy(logits, one_hot.float()).sum(dim=-1)
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

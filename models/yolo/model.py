@@ -36,6 +36,7 @@ def architecture_of(name: str, cfg_text: str | None) -> Architecture:
 
 class Yolo(Detector):
     anchors: Tensor
+    _uses_weights_once = True
 
     def __init__(
         self,

@@ -1,7 +1,13 @@
 import torch
 from torchvision import ops
 
-from halfstep.models.boxes import complete_iou, from_centres, iou
+from halfstep.models.boxes import centres_and_sizes, from_centres, iou, iou_and_complete_iou
+
+
+def complete_iou(first, second):
+    overlap, fit = iou_and_complete_iou(*centres_and_sizes(first), *centres_and_sizes(second))
+    torch.testing.assert_close(overlap, iou(first, second))
+    return fit
 
 
 def test_overlaps_equal_torchvisions():
