@@ -103,17 +103,18 @@ class AugmentedViews:
 
         With mixing, `labels` are (N, classes) probabilities.
         """
-        settings, count = self.settings, self.views_per_image
-        sources = request["drawn"].unbind(1) if self.fresh else [self.stored.fetch(request)] * count
-        rng, rendered = self.order.batch_generator(step), []
+        settings, views = self.settings, request["views"]
+        sources = request["drawn"] if self.fresh else self.stored.fetch(request)[:, None]
+        sources = sources.expand(*views.shape[:2], -1, -1, -1).flatten(0, 1)
+        # The order of the colour operations is drawn per batch, so that all views go in one pass.
+        rng = self.order.batch_generator(step)
+        operations = rng.permutation(COLOUR_OPERATIONS).tolist() if settings.jitter else []
         later = {GREY: settings.grey, BLUR: settings.blur}
         later |= {ROTATE: settings.rotate, ERASE: settings.erase}
-        for stored, views in zip(sources, request["views"].unbind(dim=1), strict=True):
-            operations = rng.permutation(COLOUR_OPERATIONS).tolist() if settings.jitter else []
-            operations += [operation for operation, amount in later.items() if amount]
-            rendered.append(render(stored, views, self.image_size, operations))
+        operations += [operation for operation, amount in later.items() if amount]
+        images = render(sources, views.flatten(0, 1), self.image_size, operations)
         kept = {name: request[name] for name in ("labels", "indices")}
-        batch = {"images": torch.stack(rendered, dim=1), **kept}
+        batch = {"images": images.unflatten(0, views.shape[:2]), **kept}
         return self.mixing.apply(batch, request["mixes"]) if self.mixing else batch
 
     def _draw(

@@ -27,11 +27,13 @@ _CPU_CHUNK_VALUES = 2**17  # A chunk that stays in the cache is twice as fast.
 
 
 def render(images: Tensor, views: Tensor, side: int, operations: Sequence[int] = ()) -> Tensor:
-    """(N, H, W, 3) uint8 and (N, columns) views → (N, side, side, 3) uint8.
+    """(N, S, S, 3) uint8 and (N, columns) views → (N, side, side, 3) uint8.
 
     `operations` names the views' columns to apply after the crop, in order.
     """
-    chunk = len(images) if images.is_cuda else max(1, _CPU_CHUNK_VALUES // images[0].numel())
+    if images.is_cuda:
+        return _render(images, views, side, operations)
+    chunk = max(1, _CPU_CHUNK_VALUES // images[0].numel())
     pieces = zip(images.split(chunk), views.split(chunk), strict=True)
     return torch.cat([_render(*piece, side, operations) for piece in pieces])
 
@@ -44,9 +46,9 @@ def rectangle_masks(corners: Tensor, side: int) -> Tensor:
 
 
 def _render(images: Tensor, views: Tensor, side: int, operations: Sequence[int]) -> Tensor:
-    pixels = images.permute(0, 3, 1, 2).contiguous().float()
-    rows = _resampling(views[:, TOP], views[:, HEIGHT], pixels.shape[2], side)
-    columns = _resampling(views[:, LEFT], views[:, WIDTH], pixels.shape[3], side)
+    pixels = images.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+    starts, extents = views[:, LEFT : TOP + 1], views[:, WIDTH : HEIGHT + 1]
+    columns, rows = _resampling(starts, extents, pixels.shape[2], side).unbind(dim=1)
     pixels = _filter(pixels, rows, columns)
     for operation in operations:
         amount = views[:, operation, None, None, None]
@@ -55,12 +57,11 @@ def _render(images: Tensor, views: Tensor, side: int, operations: Sequence[int])
         elif operation in (CONTRAST, SATURATION):
             grey = _grey(pixels)
             grey = grey.mean(dim=(2, 3), keepdim=True) if operation == CONTRAST else grey
-            pixels = pixels.mul_(amount).add_(grey * (1 - amount)).clamp_(0, 255)
+            pixels = pixels.sub_(grey).mul_(amount).add_(grey).clamp_(0, 255)
         elif operation == HUE:
             pixels = _turn_hue(pixels, amount)
         elif operation == GREY:
-            grey = _grey(pixels)
-            pixels = pixels.mul_(1 - amount).add_(grey.mul_(amount))
+            pixels = pixels.lerp_(_grey(pixels), amount)
         elif operation == BLUR:
             kernel = _gaussian(views[:, BLUR], side)
             pixels = _filter(pixels, kernel, kernel)
@@ -68,7 +69,8 @@ def _render(images: Tensor, views: Tensor, side: int, operations: Sequence[int])
             pixels = _rotate(pixels, views[:, ROTATE, None, None])
         elif operation == ERASE:
             pixels.masked_fill_(rectangle_masks(views[:, ERASE:], side)[:, None], _ERASED_GREY)
-    return pixels.add_(0.5).clamp_(0, 255).to(torch.uint8).permute(0, 2, 3, 1).contiguous()
+    rounded = pixels.add_(0.5).clamp_(0, 255).permute(0, 2, 3, 1)
+    return rounded.to(torch.uint8, memory_format=torch.contiguous_format)
 
 
 def _filter(pixels: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
@@ -79,14 +81,15 @@ def _filter(pixels: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
 
 def _resampling(start: Tensor, extent: Tensor, inputs: int, outputs: int) -> Tensor:
     """Antialiased bilinear weights within each window. What lies off the image is black."""
-    start, extent = (inputs * each[:, None, None] for each in (start, extent))
-    sources = torch.arange(inputs, device=start.device) + 0.5
-    centres = start + extent * (torch.arange(outputs, device=start.device)[:, None] + 0.5) / outputs
-    radius = (extent.abs() / outputs).clamp(min=1)
+    start, extent = (inputs * each[..., None, None] for each in (start, extent))
+    sources = torch.arange(0.5, inputs, device=start.device)
+    centres = start + extent * torch.arange(0.5, outputs, device=start.device)[:, None] / outputs
+    length = extent.abs()
+    radius = (length / outputs).clamp(min=1)
     weights = (radius - (sources - centres).abs_()).clamp_(min=0)
-    weights *= (sources - (start + extent / 2)).abs() <= (extent.abs() / 2).clamp(min=0.5)
+    weights *= (sources - start.add(extent, alpha=0.5)).abs() <= (length / 2).clamp(min=0.5)
     is_on_image = (centres > 0) & (centres < inputs)
-    return weights.mul_(is_on_image / weights.sum(dim=2, keepdim=True).clamp(min=1e-6))
+    return weights.mul_(is_on_image / weights.sum(dim=-1, keepdim=True).clamp(min=1e-6))
 
 
 def _rotate(pixels: Tensor, radians: Tensor) -> Tensor:
@@ -112,11 +115,11 @@ def _grey(pixels: Tensor) -> Tensor:
 def _turn_hue(pixels: Tensor, turns: Tensor) -> Tensor:
     """Shift the hue through HSV, counted in sixths of a turn, without branches."""
     red, green, blue = pixels.split(1, dim=1)
-    high, low = red.maximum(green).maximum(blue), red.minimum(green).minimum(blue)
+    high, low = pixels.amax(dim=1, keepdim=True), pixels.amin(dim=1, keepdim=True)
     chroma = high - low
     # First the distance from red around the colour hexagon, then its direction.
-    from_red = ((high - red) + (green - low) + (blue - low)).div_(chroma + 1e-6)
-    hue = from_red.copysign_(green - blue).add_(6 * turns)
-    apart = torch.sub(hue, 2 * torch.arange(3, device=pixels.device)[:, None, None]).div_(6)
+    from_red = (chroma - red).add_(green).add_(blue).sub_(low).div_(chroma + 1e-6)
+    hue = from_red.copysign_(green - blue).add_(turns, alpha=6)
+    apart = torch.sub(hue, torch.arange(0, 6, 2, device=pixels.device)[:, None, None]).div_(6)
     apart = apart.sub_(apart.round()).abs_()  # in turns, from each channel's own hue
-    return apart.mul_(-6).add_(2).clamp_(0, 1).mul_(chroma).add_(low)
+    return low.addcmul(apart.mul_(-6).add_(2).clamp_(0, 1), chroma)

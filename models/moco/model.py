@@ -36,16 +36,18 @@ class Moco(Model):
     ) -> None:
         super().__init__()
         self.key_momentum, self.temperature, self.symmetric = key_momentum, temperature, symmetric
-        norm = partial(SplitBatchNorm, splits=norm_splits)
+        self._uses_weights_once = not symmetric
 
-        def encoder() -> Encoder:
+        def encoder(*, tracks_statistics: bool) -> Encoder:
+            norm = partial(SplitBatchNorm, splits=norm_splits, tracks_statistics=tracks_statistics)
             network = build_backbone(
                 backbone, width, stem, norm, full_resolution=stem == "small", image_size=image_size
             )
             standardise = InputNormalisation(network, input_mean, input_std)
             return Encoder(network, standardise, dimensions, has_mlp=version == 2)
 
-        self.query, self.key = encoder(), encoder()
+        # Keys use running statistics only in frozen layers, so the query's are copied for that.
+        self.query, self.key = encoder(tracks_statistics=True), encoder(tracks_statistics=False)
         self.key.requires_grad_(False).load_state_dict(self.query.state_dict())
         self.register_buffer("queue", F.normalize(torch.randn(queue_size, dimensions), dim=1))
         self.register_buffer("queue_end", torch.zeros((), dtype=torch.int64))
@@ -63,6 +65,8 @@ class Moco(Model):
     def after_update(self, carried: list[Tensor]) -> None:
         keys, queries = list(self.key.parameters()), list(self.query.parameters())
         torch._foreach_lerp_(keys, queries, 1 - self.key_momentum)  # type: ignore[arg-type]
+        if statistics := _statistics(self.key):
+            torch._foreach_copy_(statistics, _statistics(self.query))
         newest = torch.cat(carried).flatten(0, 1)[-len(self.queue) :]
         rows = self.queue_end + torch.arange(len(newest), device=newest.device)
         self.queue.index_copy_(0, rows % len(self.queue), newest)
@@ -91,3 +95,7 @@ class Moco(Model):
             positive, negatives = (queries * keys).sum(dim=1), queries @ self.queue.T
             # This equals cross-entropy on the positive, but stays precise when the loss is small.
             return F.softplus(negatives.logsumexp(dim=1) - positive).sum()
+
+
+def _statistics(encoder: Encoder) -> list[Tensor]:
+    return [buffer for name, buffer in encoder.named_buffers() if ".running_" in name]
