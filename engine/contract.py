@@ -31,6 +31,7 @@ class Model(nn.Module, ABC):
     """A trainable model. Its forward pass may change only buffers, which can be rolled back."""
 
     _channels_last = True  # whether images may be given to it in that memory format
+    _uses_weights_once = False  # in one call of `losses`, which lets a GPU cast them all together
 
     @abstractmethod
     def losses(self, batch: Any) -> Losses:

@@ -40,5 +40,11 @@ def keep_in_fp32(model: Model, patterns: Sequence[str], device: torch.device) ->
         module.forward = _InFp32(module, device.type, vars(module).get("forward"))
 
 
+def modules_in_fp32(model: nn.Module) -> set[nn.Module]:
+    """Return the modules that `keep_in_fp32` has chosen, and all that they hold."""
+    chosen = (each for each in model.modules() if isinstance(vars(each).get("forward"), _InFp32))
+    return {inner for module in chosen for inner in module.modules()}
+
+
 def _to_fp32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor

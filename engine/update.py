@@ -22,6 +22,7 @@ from halfstep.engine.logging.timings import Timings
 from halfstep.engine.optimizer import Optimizer
 from halfstep.engine.precision import LossScale, Precision
 from halfstep.engine.sam import Sam
+from halfstep.engine.weight_casts import WeightCasts
 
 
 class Outcome(NamedTuple):
@@ -67,6 +68,10 @@ class Updater:
             self.timings,
         )
         self._losses = CompiledLosses(self.model, self.precision, self.compile)
+        is_eager_half = self.device.type == "cuda" and self.precision.is_half and not self.compile
+        self._casts = None
+        if is_eager_half and self.model._uses_weights_once:
+            self._casts = WeightCasts(self.model, self.precision.dtype)
 
     def update(self, batch: Batch, step: int, samples: int | None = None) -> Outcome:
         """Train on the batch at this 0-based step, or skip it and change nothing.
@@ -88,7 +93,7 @@ class Updater:
         scale = self.loss_scale.value if self.loss_scale else 1.0
         retries = 0
         while True:
-            attempt = self._attempt(self._losses, batch, samples, step, scale)
+            attempt = self._attempt(self._fastest_losses, batch, samples, step, scale)
             if attempt and attempt.forward_is_finite and math.isfinite(attempt.gradient_norm):
                 with self.timings.measure("optimizer"):
                     self._commit(attempt, step, scale)
@@ -118,6 +123,13 @@ class Updater:
             "loss_scale": self.loss_scale,
         }
         return {name: part for name, part in parts.items() if part is not None}
+
+    def _fastest_losses(self, batch: Batch) -> Losses:
+        # Casting together would hold a second copy of the gradients while they are accumulated.
+        if self._casts is None or self.accumulation.steps > 1:
+            return self._losses(batch)
+        with self._casts.applied():
+            return self._losses(batch)
 
     def _attempt(
         self,

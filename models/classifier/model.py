@@ -11,6 +11,8 @@ from halfstep.models.classifier.base import ImageClassifier
 
 
 class Classifier(ImageClassifier):
+    _uses_weights_once = True
+
     def __init__(
         self,
         classes: Sequence[str],

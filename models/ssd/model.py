@@ -31,6 +31,7 @@ _TOLERATED_COVERAGE_LOSS = 0.1
 
 class Ssd(Detector):
     shapes: Tensor
+    _uses_weights_once = True
 
     def __init__(
         self,
