@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from halfstep.data.dataset import Split
 from halfstep.engine.contract import Batch, Evaluation
@@ -34,9 +36,12 @@ _AP_THRESHOLDS = {"ap": slice(None), "ap50": slice(0, 1), "ap75": slice(5, 6)}
 
 
 class DetectionOutputs(NamedTuple):
-    detections: dict[int, Detections]  # keyed by the image's index in its split
-    loss_sum: float
-    loss_count: float
+    """One batch's. The tensors stay on their device, since reading them would sync the host."""
+
+    detections: list[Detections]
+    indices: Tensor  # (N,): each image's index in its split
+    loss_sum: Tensor | float = 0
+    loss_count: Tensor | float = 0
 
 
 @dataclass(frozen=True)
@@ -48,19 +53,24 @@ class DetectionEvaluator:
         outputs = model.forward_batch(batch)
         sums, count, _ = model.compare(outputs, batch["boxes"], batch["labels"])
         detections = model.detections(outputs, batch, MIN_SCORE)
-        by_index = dict(zip(batch["indices"].tolist(), detections, strict=True))
-        return DetectionOutputs(by_index, float(sum(sums.values())), float(count))
+        # A copy, or every batch's indices would hold on to a loader worker's shared memory.
+        return DetectionOutputs(detections, batch["indices"].clone(), sum(sums.values()), count)
 
     def result(self, outputs: list[DetectionOutputs]) -> Evaluation:
-        _, loss_sums, loss_counts = zip(*outputs, strict=True)
+        loss_sum = _total([each.loss_sum for each in outputs])
+        loss_count = _total([each.loss_count for each in outputs])
         scores = average_precision(self.split, self.classes, detections_by_image(outputs))
-        has_loss = any(loss_sums + loss_counts)  # An ONNX file gives none.
-        loss = sum(loss_sums) / max(1.0, sum(loss_counts))
-        return scores._replace(loss=loss if has_loss else None)
+        has_loss = loss_sum or loss_count  # An ONNX file gives none.
+        return scores._replace(loss=loss_sum / max(1.0, loss_count) if has_loss else None)
+
+
+def _total(values: list[Tensor | float]) -> float:
+    return float(sum(each.double() if isinstance(each, Tensor) else each for each in values))
 
 
 def detections_by_image(outputs: list[DetectionOutputs]) -> dict[int, Detections]:
-    return {image: found for batch in outputs for image, found in batch.detections.items()}
+    indices = torch.cat([batch.indices for batch in outputs]).tolist() if outputs else []
+    return dict(zip(indices, (each for batch in outputs for each in batch.detections), strict=True))
 
 
 def average_precision(

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torchvision.ops import batched_nms
 
 from halfstep.data.batches import NO_OBJECT
 from halfstep.data.colour import to_network_input
 from halfstep.engine.contract import Batch, Compiler, Losses, Model
-from halfstep.engine.finite import require_finite
+from halfstep.engine.finite import require_finite, to_host
+from halfstep.models.nms import suppress
 
 CANDIDATES_PER_DETECTION = 30  # Bounds NMS's work while an untrained model scores everything.
 _COMPILED_BOX_SLOTS = (64, 256)
@@ -92,9 +92,19 @@ class Detector(Model):
         scores, indices = scores.topk(candidates, dim=1)
         rows = indices if boxes.shape[2] > 1 else indices // len(self.classes)
         boxes = boxes.flatten(1, 2).gather(1, rows[..., None].expand(-1, -1, 4))
+        labels = indices % len(self.classes)
+        kept, is_kept = suppress(
+            boxes, scores, labels, scores >= min_score, self.nms_iou, self.max_detections
+        )
+        *columns, counts = to_host(
+            boxes.gather(1, kept[..., None].expand(-1, -1, 4)),
+            scores.gather(1, kept),
+            labels.gather(1, kept),
+            is_kept.sum(dim=1),
+        )
         return [
-            self._suppress(Detections(*image), min_score)
-            for image in zip(boxes, scores, indices % len(self.classes), strict=True)
+            Detections(*(column[image, :count].clone() for column in columns))
+            for image, count in enumerate(counts.tolist())
         ]
 
     def _compile_losses(self, compiler: Compiler) -> Callable[[Batch], Losses]:
@@ -116,9 +126,3 @@ class Detector(Model):
             return self.compare(outputs, boxes, labels)
 
         return losses
-
-    def _suppress(self, candidates: Detections, min_score: float) -> Detections:
-        confident = candidates.scores >= min_score
-        boxes, scores, labels = (column[confident] for column in candidates)
-        kept = batched_nms(boxes, scores, labels, self.nms_iou)[: self.max_detections]
-        return Detections(boxes[kept].cpu(), scores[kept].cpu(), labels[kept].cpu())

@@ -98,7 +98,7 @@ class _TiledEvaluator:
 
     def evaluate_batch(self, model: Detector, batch: Batch) -> DetectionOutputs:
         found = _detect(model, batch, self.canvas, self.tiling, MIN_SCORE)
-        return DetectionOutputs({int(batch["indices"]): found}, 0.0, 0.0)
+        return DetectionOutputs([found], batch["indices"].clone())
 
     def result(self, outputs: list[DetectionOutputs]) -> Evaluation:
         return average_precision(self.split, self.classes, detections_by_image(outputs))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from halfstep.engine.contract import Batch, Evaluation
+from halfstep.engine.finite import to_host
 from halfstep.models.classifier.base import ImageClassifier
 
 
@@ -25,9 +26,11 @@ class AccuracyEvaluator:
     def evaluate_batch(self, model: ImageClassifier, batch: Batch) -> ClassifierOutputs:
         logits, labels = model.logits(batch["images"]), batch["labels"]
         scores, classes = logits.softmax(dim=1).topk(min(5, logits.shape[1]), dim=1)
-        loss_sum = float(sum(model.compare(logits, labels).sums.values()))
-        columns = batch["indices"].cpu(), labels.cpu(), classes.cpu(), scores.cpu()
-        return ClassifierOutputs(*columns, loss_sum)
+        loss_sum = torch.as_tensor(sum(model.compare(logits, labels).sums.values()))
+        indices, labels, classes, scores, loss_sum = to_host(
+            batch["indices"], labels, classes, scores, loss_sum
+        )
+        return ClassifierOutputs(indices, labels, classes, scores, float(loss_sum))
 
     def result(self, outputs: list[ClassifierOutputs]) -> Evaluation:
         labels = torch.cat([each.labels for each in outputs])

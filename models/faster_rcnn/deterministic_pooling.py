@@ -1,47 +1,20 @@
-"""RoIAlign over a feature pyramid, with a deterministic backward pass, for `deterministic=true`.
+"""RoIAlign with a deterministic backward pass, for `deterministic=true`.
 
 torchvision's CUDA backward kernel adds atomically, in no fixed order. Asked for determinism,
 torchvision switches to a compiled Python version, and to an uncompiled one once it has seen too
 many shapes. Which of them runs then depends on the process's history, and so would a resume.
 """
 
-import math
 from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
-from torchvision.ops.poolers import LevelMapper
 
 _ROIS_AT_ONCE = 512  # bounds the backward pass's memory, to about 200 MB at 256 channels
 
 
-def pool_deterministically(
-    levels: list[Tensor],
-    rois: list[Tensor],
-    canvas: tuple[int, int],
-    side: int,
-    sampling_ratio: int,
-    canonical_size: float,
-) -> Tensor:
-    """Like MultiScaleRoIAlign, return (R, C, side, side) features for each image's (K, 4) RoIs."""
-    octaves = [round(math.log2(canvas[0] / level.shape[2])) for level in levels]
-    level_of_roi = LevelMapper(octaves[0], octaves[-1], canonical_size)(rois)
-    # (R, 5): each RoI's image, then its corners.
-    rows = torch.cat(
-        [
-            torch.cat([torch.full_like(boxes[:, :1], image), boxes], dim=1)
-            for image, boxes in enumerate(rois)
-        ]
-    )
-    pooled = levels[0].new_zeros(len(rows), levels[0].shape[1], side, side)
-    for number, (level, octave) in enumerate(zip(levels, octaves, strict=True)):
-        (chosen,) = torch.where(level_of_roi == number)
-        pooled[chosen] = _RoiAlign.apply(level, rows[chosen], 2.0**-octave, side, sampling_ratio)
-    return pooled
-
-
-class _RoiAlign(torch.autograd.Function):
+class DeterministicRoiAlign(torch.autograd.Function):
     """torchvision's forward kernel, which is deterministic, and a backward pass by `index_add_`."""
 
     @staticmethod

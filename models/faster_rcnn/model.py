@@ -1,13 +1,11 @@
 """Faster R-CNN on a backbone and a feature pyramid, with torchvision's weight names."""
 
 import re
-from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
-from torchvision.ops import FeaturePyramidNetwork
-from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
+from torch.nn import functional as F
 
 from halfstep.data.batches import NO_OBJECT
 from halfstep.engine.contract import Losses
@@ -17,8 +15,11 @@ from halfstep.models.backbones.factory import build_backbone
 from halfstep.models.backbones.norms import NORM_LAYERS, InputNormalisation, NormName, PerColour
 from halfstep.models.backbones.resnet import Stem
 from halfstep.models.detector import DataProfile, Detector
-from halfstep.models.faster_rcnn.proposals import AnchorScores, ProposalNetwork
-from halfstep.models.faster_rcnn.regions import RegionHead
+from halfstep.models.upsampling import upsample
+
+# torchvision takes seconds to import, so the parts that use it are imported once a model is built.
+if TYPE_CHECKING:
+    from halfstep.models.faster_rcnn.proposals import AnchorScores, Proposals
 
 PYRAMID_CHANNELS = 256
 _STRIDES = (4, 8, 16, 32, 64)
@@ -31,22 +32,32 @@ _MIN_SIZE_FOR_STRIDE_4 = 512
 
 class RcnnOutput(NamedTuple):
     levels: list[Tensor]  # the pyramid levels for RoI pooling, which exclude the coarsest
-    anchor_scores: AnchorScores
-    proposals: list[Tensor]
+    anchor_scores: "AnchorScores"
+    proposals: "Proposals"
     canvas: tuple[int, int]  # height, width
 
 
 class _Pyramid(nn.Module):
     def __init__(self, body: Backbone, finest_stride: int) -> None:
+        from torchvision.ops import FeaturePyramidNetwork
+
         super().__init__()
         self.body, self._first_level = body, body.strides.index(finest_stride)
         channels = body.channels[self._first_level :]
-        self.fpn = FeaturePyramidNetwork(channels, PYRAMID_CHANNELS, LastLevelMaxPool())
+        self.fpn = FeaturePyramidNetwork(channels, PYRAMID_CHANNELS)
 
     def forward(self, images: Tensor) -> list[Tensor]:
+        """torchvision's own top-down pass would go to fp32 under CUDA's autocast."""
         maps = self.body(images)[self._first_level :]
-        named = OrderedDict((str(level), each) for level, each in enumerate(maps))
-        return list(self.fpn(named).values())
+        levels: list[Tensor] = []
+        merged = None
+        for at in reversed(range(len(maps))):
+            lateral = self.fpn.inner_blocks[at](maps[at])
+            merged = (
+                lateral if merged is None else lateral + upsample(merged, size=lateral.shape[2:])
+            )
+            levels.insert(0, self.fpn.layer_blocks[at](merged))
+        return [*levels, F.max_pool2d(levels[-1], 1, 2)]
 
 
 class FasterRcnn(Detector):
@@ -68,6 +79,9 @@ class FasterRcnn(Detector):
         input_mean: PerColour = None,
         input_std: PerColour = None,
     ) -> None:
+        from halfstep.models.faster_rcnn.proposals import ProposalNetwork
+        from halfstep.models.faster_rcnn.regions import RegionHead
+
         super().__init__(classes, nms_iou, max_detections)
         strides = _STRIDES[_STRIDES.index(finest_stride) :]
         if len(anchor_sizes) != len(strides):
@@ -120,13 +134,9 @@ class FasterRcnn(Detector):
         return RcnnOutput(levels[:-1], scores, self.rpn.propose(scores, canvas), canvas)
 
     def compare(self, outputs: RcnnOutput, boxes: Tensor, labels: Tensor) -> Losses:
-        is_object, labels = labels != NO_OBJECT, labels + 1  # Label 0 is the background.
-        targets = [
-            {"boxes": image_boxes[used], "labels": image_labels[used]}
-            for image_boxes, image_labels, used in zip(boxes, labels, is_object, strict=True)
-        ]
-        sums = self.rpn.loss_sums(outputs.anchor_scores, [each["boxes"] for each in targets])
-        sums |= self.roi_heads.loss_sums(outputs.levels, outputs.proposals, outputs.canvas, targets)
+        levels, anchor_scores, proposals, canvas = outputs
+        sums = self.rpn.loss_sums(anchor_scores, boxes, labels != NO_OBJECT)
+        sums |= self.roi_heads.loss_sums(levels, proposals, canvas, boxes, labels)
         return Losses(sums, len(boxes))
 
     def scored_boxes(self, outputs: RcnnOutput) -> tuple[Tensor, Tensor]:

@@ -4,23 +4,25 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.image_list import ImageList
-from torchvision.models.detection.rpn import (
-    RegionProposalNetwork,
-    RPNHead,
-    concat_box_prediction_layers,
-)
+from torchvision.models.detection.rpn import RPNHead, concat_box_prediction_layers
+from torchvision.ops import clip_boxes_to_image
 
 from halfstep.models.boxes import decode_offsets, encode_offsets
-from halfstep.models.faster_rcnn.matching import match_boxes
+from halfstep.models.faster_rcnn.matching import match_boxes, sample, take
+from halfstep.models.nms import suppress
 
-BOX_LOSS_BETA = 1 / 9
+_BOX_LOSS_BETA = 1 / 9
 _ASPECTS = (0.5, 1.0, 2.0)
 _OFFSET_WEIGHTS = (1.0, 1.0)
 _MIN_BEFORE_NMS = 1000  # per pyramid level
+_MIN_SIDE = 1e-3
+_NMS_IOU = 0.7
+_BACKGROUND_IOU, _OBJECT_IOU = 0.3, 0.7  # An anchor between the two is not trained.
+_POSITIVE_FRACTION = 0.5
 
 
 class AnchorScores(NamedTuple):
@@ -30,7 +32,12 @@ class AnchorScores(NamedTuple):
     offsets: Tensor  # (N, A, 4), fp32
 
 
-class ProposalNetwork(RegionProposalNetwork):  # type: ignore[misc]
+class Proposals(NamedTuple):
+    boxes: Tensor  # (N, R, 4), best first; zero for padding
+    is_real: Tensor  # (N, R)
+
+
+class ProposalNetwork(nn.Module):
     def __init__(
         self,
         channels: int,
@@ -39,19 +46,11 @@ class ProposalNetwork(RegionProposalNetwork):  # type: ignore[misc]
         proposals: dict[str, int],
     ) -> None:
         """`proposals` is the number kept after NMS, under the keys "training" and "testing"."""
+        super().__init__()
         sizes = tuple((size,) for size in anchor_sizes)
-        before_nms = {mode: max(count, _MIN_BEFORE_NMS) for mode, count in proposals.items()}
-        super().__init__(
-            AnchorGenerator(sizes, (_ASPECTS,) * len(sizes)),
-            RPNHead(channels, len(_ASPECTS)),
-            fg_iou_thresh=0.7,
-            bg_iou_thresh=0.3,
-            batch_size_per_image=sampled_anchors,
-            positive_fraction=0.5,
-            pre_nms_top_n=before_nms,
-            post_nms_top_n=proposals,
-            nms_thresh=0.7,
-        )
+        self.anchor_generator = AnchorGenerator(sizes, (_ASPECTS,) * len(sizes))
+        self.head = RPNHead(channels, len(_ASPECTS))
+        self.sampled, self._proposals = sampled_anchors, proposals
 
     def forward(self, images: Tensor, levels: list[Tensor]) -> AnchorScores:
         objectness, offsets = ([each.float() for each in outputs] for outputs in self.head(levels))
@@ -63,32 +62,60 @@ class ProposalNetwork(RegionProposalNetwork):  # type: ignore[misc]
         return AnchorScores(anchors, per_level, scores, offsets_flat)
 
     @torch.no_grad()
-    def propose(self, scores: AnchorScores, canvas: tuple[int, int]) -> list[Tensor]:
-        """Return each image's (R, 4) proposals. The size filter also drops non-finite ones."""
-        boxes = decode_offsets(scores.offsets, scores.anchors, _OFFSET_WEIGHTS)
-        proposals, _ = self.filter_proposals(
-            boxes, scores.objectness, [canvas] * len(boxes), scores.per_level
+    def propose(self, scores: AnchorScores, canvas: tuple[int, int]) -> Proposals:
+        """Take each level's best anchors, and suppress within the level."""
+        limit = self._proposals["training" if self.training else "testing"]
+        best, levels, start = [], [], 0
+        for level, count in enumerate(scores.per_level):
+            kept = min(int(count), max(limit, _MIN_BEFORE_NMS))
+            best.append(start + scores.objectness[:, start : start + count].topk(kept).indices)
+            levels.append(torch.full_like(best[-1], level))
+            start = start + count
+        chosen = torch.cat(best, dim=1)
+        boxes = decode_offsets(
+            take(scores.offsets, chosen), scores.anchors[chosen], _OFFSET_WEIGHTS
         )
-        return list(proposals)
+        boxes = clip_boxes_to_image(boxes, canvas)
+        chances = scores.objectness.gather(1, chosen).sigmoid()
+        # NaN fails these comparisons too.
+        is_usable = (boxes[..., 2:] - boxes[..., :2] >= _MIN_SIDE).all(dim=-1) & (chances >= 0)
+        groups = torch.cat(levels, dim=1)
+        indices, is_real = suppress(boxes, chances, groups, is_usable, _NMS_IOU, limit)
+        if self.training:  # Random draws must not depend on the other images' counts.
+            spare = (0, min(limit, chosen.shape[1]) - indices.shape[1])
+            indices, is_real = F.pad(indices, spare), F.pad(is_real, spare)
+        return Proposals(take(boxes, indices).where(is_real[..., None], 0), is_real)
 
-    def loss_sums(self, scores: AnchorScores, gt_boxes: list[Tensor]) -> dict[str, Tensor]:
+    def loss_sums(
+        self, scores: AnchorScores, boxes: Tensor, is_object: Tensor
+    ) -> dict[str, Tensor]:
         """Sum the losses over images, dividing by the anchors requested rather than those found."""
-        labels, matched = zip(*(self._assign(scores.anchors, b) for b in gt_boxes), strict=True)
-        is_positive, is_negative = (torch.stack(mask).bool() for mask in self.fg_bg_sampler(labels))
-        is_sampled = is_positive | is_negative
-        offsets = encode_offsets(torch.stack(matched), scores.anchors, _OFFSET_WEIGHTS)
+        is_foreground, is_background, box = self.assign(scores.anchors, boxes, is_object)
+        indices, is_positive, is_real = sample(
+            is_foreground, is_background, self.sampled, _POSITIVE_FRACTION
+        )
         objectness = F.binary_cross_entropy_with_logits(
-            scores.objectness[is_sampled], is_positive[is_sampled].float(), reduction="sum"
+            scores.objectness.gather(1, indices), is_positive.float(), reduction="none"
         )
-        box = F.smooth_l1_loss(
-            scores.offsets[is_positive], offsets[is_positive], beta=BOX_LOSS_BETA, reduction="sum"
-        )
-        requested = self.fg_bg_sampler.batch_size_per_image
-        return {"proposal_objectness": objectness / requested, "proposal_box": box / requested}
+        matched = take(boxes, box.gather(1, indices))
+        wanted = encode_offsets(matched, scores.anchors[indices], _OFFSET_WEIGHTS)
+        return {
+            "proposal_objectness": objectness.where(is_real, 0).sum() / self.sampled,
+            "proposal_box": box_loss(take(scores.offsets, indices), wanted, is_positive)
+            / self.sampled,
+        }
 
-    def _assign(self, anchors: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each anchor's label (1 object, 0 background, -1 neither) and its (A, 4) box."""
-        overlap, box, is_best = match_boxes(boxes, anchors)
-        is_object = is_best | (overlap >= self.proposal_matcher.high_threshold)
-        is_unsure = overlap >= self.proposal_matcher.low_threshold
-        return torch.where(is_object, 1, -is_unsure.long()), boxes[box] if len(boxes) else anchors
+    @staticmethod
+    def assign(anchors: Tensor, boxes: Tensor, is_object: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return (N, A) masks of foreground and background anchors, and each one's box index."""
+        overlap, box, is_best = match_boxes(boxes, is_object, anchors[None])
+        is_foreground = is_best | (overlap >= _OBJECT_IOU)
+        return is_foreground, ~is_foreground & (overlap < _BACKGROUND_IOU), box
+
+
+def box_loss(offsets: Tensor, wanted: Tensor, is_positive: Tensor) -> Tensor:
+    """Sum the loss of (N, K, 4) offsets over the positives. The others' targets may be NaN."""
+    mask = is_positive[..., None]
+    return F.smooth_l1_loss(
+        offsets.where(mask, 0), wanted.where(mask, 0), beta=_BOX_LOSS_BETA, reduction="sum"
+    )

@@ -141,11 +141,3 @@ def test_an_update_waits_for_the_device_once_and_convolves_in_half(halfstep):
         update = each.updates[-1]
         assert update.syncs.total() == 1, (recipe, update.syncs)
         assert set(each.convolutions) == {Convolution(HALVES[recipe[1]], True)}, recipe
-
-
-def test_faster_rcnn_waits_only_a_few_times_an_image(halfstep):
-    """Choosing proposals gives tensors whose sizes depend on values, so the host must wait."""
-    (counted,) = simulate(run_commands, three_updates("faster_rcnn", "bf16", "batch_size=4"))
-    update = counted.updates[-1]
-    assert update.syncs.total() <= 16 * 4, update.syncs
-    assert {each.dtype for each in counted.convolutions} == {torch.bfloat16}

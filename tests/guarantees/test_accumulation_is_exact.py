@@ -14,9 +14,9 @@ PLAIN_SGD = ("optimizer=sgd", "optimizer.clip_norm=null", "precision=fp32")
 
 def gradient(build, *keys, edit=lambda batch: batch):
     updater, batches = build(*PLAIN_SGD, *keys)
-    for sampler in (getattr(part, "fg_bg_sampler", None) for part in updater.model.modules()):
-        if sampler:  # It also leaves random draws aside, so Faster R-CNN samples everything.
-            sampler.batch_size_per_image = 4096
+    for part in updater.model.modules():
+        if hasattr(part, "sampled"):
+            part.sampled = 4096  # It also leaves random draws aside, so Faster R-CNN takes all.
     updater.freezer.apply(0)
     updater.optimizer.allocate(updater.freezer.trainable)
     for module in updater.model.modules():

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torchvision.models.detection.roi_heads import RoIHeads
+from torchvision.models.detection.rpn import RegionProposalNetwork
 
 from halfstep.data.batches import NO_OBJECT
 from halfstep.models import crowded
@@ -60,18 +60,15 @@ def test_losses_and_gradients_are_the_same_with_far_smaller_tensors(
 def test_faster_rcnn_matches_as_torchvision_does(narrow_models, monkeypatch):
     monkeypatch.setattr(crowded, "_MAX_PAIRS", 1)
     updater, (batch,) = build_family("faster_rcnn", steps=1)
-    rpn, heads = updater.model.rpn, updater.model.roi_heads
     anchors = updater.model.forward_batch(batch).anchor_scores.anchors
-    for boxes, labels in zip(*targets(), strict=True):
-        boxes, labels = boxes[labels >= 0].round(), labels[labels >= 0] + 1  # Rounding makes ties.
-        (expected,), (expected_boxes,) = rpn.assign_targets_to_anchors(
-            [anchors], [{"boxes": boxes}]
+    counts = {"training": 1, "testing": 1}
+    reference = RegionProposalNetwork(None, None, 0.7, 0.3, 1, 0.5, counts, counts, 0.7)
+    boxes, labels = targets()
+    boxes, is_object = boxes.round(), labels != NO_OBJECT  # Rounding makes ties.
+    is_foreground, is_background, box = updater.model.rpn.assign(anchors, boxes, is_object)
+    for at, own in enumerate(boxes):
+        (expected,), (expected_boxes,) = reference.assign_targets_to_anchors(
+            [anchors], [{"boxes": own[is_object[at]]}]
         )
-        found, found_boxes = rpn._assign(anchors, boxes)
-        assert_identical(found.float(), expected)
-        assert_identical(found_boxes[found == 1], expected_boxes[found == 1])
-        arguments = [torch.cat([anchors, boxes])], [boxes], [labels]
-        assert_identical(
-            heads.assign_targets_to_proposals(*arguments),
-            RoIHeads.assign_targets_to_proposals(heads, *arguments),
-        )
+        assert_identical([is_foreground[at], is_background[at]], [expected == 1, expected == 0])
+        assert_identical(own[box[at]][expected == 1], expected_boxes[expected == 1])

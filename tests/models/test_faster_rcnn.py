@@ -1,13 +1,17 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
 from torchvision.models.detection import FasterRCNN, fasterrcnn_resnet50_fpn
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
+from halfstep.data.batches import NO_OBJECT
 from halfstep.engine.checkpoint.transfer import load_initial_weights
 from halfstep.engine.checkpoint.weight_sources import Weights
 from halfstep.models.detector import DataProfile
 from halfstep.models.faster_rcnn import FasterRcnn
+from halfstep.models.faster_rcnn.matching import sample
 
 
 def build(backbone, classes, norm="frozen", image_size=800):
@@ -69,24 +73,58 @@ def test_detections_equal_torchvisions(twins):
             assert torch.cdist(*rows, p=torch.inf).amin(dim=1).max() < 0.01
 
 
-def test_the_proposal_losses_equal_torchvisions_when_the_sample_is_full(twins):
-    ours, theirs, images, their_images = twins
-    boxes = torch.tensor([[[10.0, 10, 60, 50]], [[40, 30, 120, 90]]])
-    targets = [{"boxes": each, "labels": torch.tensor([2])} for each in boxes]
+def test_the_losses_equal_torchvisions_when_everything_is_sampled(twins):
+    ours, theirs, images, their_images = map(copy.deepcopy, twins)
+    boxes = torch.tensor([[[10.0, 10, 60, 50], [0, 0, 0, 0]], [[40, 30, 120, 90], [5, 9, 40, 40]]])
+    labels = torch.tensor([[1, NO_OBJECT], [1, 0]])
+    targets = [
+        {"boxes": own[kinds >= 0], "labels": kinds[kinds >= 0] + 1}
+        for own, kinds in zip(boxes, labels, strict=True)
+    ]
+    ours.rpn._proposals["training"] = theirs.rpn._post_nms_top_n["training"] = 100
+    theirs.rpn._pre_nms_top_n["training"] = 1000
+    everything, sampled = 10_000, {}
+    for name in ("rpn", "roi_heads"):
+        getattr(ours, name).sampled = everything
+        sampler = getattr(theirs, name).fg_bg_sampler
+        sampler.batch_size_per_image = everything
+
+        def counting(matches, name=name, sampler=sampler):
+            masks = sampler(matches)
+            sampled[name] = sum(int(mask.sum()) for kind in masks for mask in kind)
+            return masks
+
+        getattr(theirs, name).fg_bg_sampler = counting
     with torch.no_grad():
-        torch.manual_seed(1)
-        sums, count, _ = ours.train().losses(
-            {"images": images, "boxes": boxes, "labels": torch.ones(2, 1).long()}
-        )
-        # Their input transform draws too, so the seed is set after it.
-        with theirs.rpn.register_forward_pre_hook(lambda *_: torch.manual_seed(1) and None):
-            expected = theirs.train()(their_images, targets)
-    torch.testing.assert_close(sums["proposal_objectness"] / count, expected["loss_objectness"])
-    torch.testing.assert_close(sums["proposal_box"] / count, expected["loss_rpn_box_reg"])
+        sums, _, _ = ours.train().losses({"images": images, "boxes": boxes, "labels": labels})
+        expected = theirs.train()(their_images, targets)
+    for own, their, stage in (
+        ("proposal_objectness", "loss_objectness", "rpn"),
+        ("proposal_box", "loss_rpn_box_reg", "rpn"),
+        ("class", "loss_classifier", "roi_heads"),
+        ("box", "loss_box_reg", "roi_heads"),
+    ):
+        found = sums[own] * everything / sampled[stage]
+        torch.testing.assert_close(found, expected[their], rtol=1e-4, atol=0)
+
+
+def test_a_sample_keeps_its_quotas_and_is_uniform():
+    torch.manual_seed(0)
+    places = torch.arange(20)
+    is_positive = places < torch.tensor([[8], [1], [0]]).repeat(200, 1)
+    is_negative = places >= torch.tensor([[10], [10], [18]]).repeat(200, 1)
+    indices, positive, real = sample(is_positive, is_negative, 8, 0.25)
+
+    assert positive.sum(dim=1).tolist() == [2, 1, 0] * 200
+    assert real.sum(dim=1).tolist() == [8, 8, 2] * 200
+    assert torch.equal(is_positive.gather(1, indices) & real, positive)
+    assert torch.equal(is_negative.gather(1, indices) & real, real & ~positive)
+    chances = indices[::3].flatten().bincount() / 200
+    assert chances.tolist() == pytest.approx([0.25] * 8 + [0] * 2 + [0.6] * 10, abs=0.1)
 
 
 def test_defaults_follow_the_image_size():
     with torch.device("meta"):
         small = build("resnet18", ["a"], image_size=320)
     assert small.rpn.anchor_generator.sizes == ((25.6,), (51.2,), (102.4,), (204.8,))
-    assert small.roi_heads.fg_bg_sampler.batch_size_per_image == 82
+    assert small.roi_heads.sampled == 82

@@ -112,6 +112,26 @@ def test_darknets_loss_by_hand():
 
 
 @pytest.mark.parametrize("loss", [ciou_loss, darknet_loss])
+def test_unlike_heads_together_lose_what_each_does_alone(loss):
+    """Each box fits one head's anchors only, so matching over all heads changes nothing."""
+    torch.manual_seed(0)
+    fine = layers.Head((0, 1), 2.0), [[4.0, 5], [6, 4]], [8.0, 8], (8, 12)
+    coarse = layers.Head((2,), 1.1, new_coords=True), [[50.0, 40]], [32.0, 32], (2, 3)
+    heads = [
+        HeadOutput(
+            torch.randn(1, *grid, len(anchors), 7), *map(torch.tensor, (anchors, cell)), head
+        )
+        for head, anchors, cell, grid in (fine, coarse)
+    ]
+    boxes, labels = torch.tensor([[[70.0, 19, 75, 24], [30, 12, 90, 60]]]), torch.tensor([[0, 1]])
+    together = loss(heads, boxes, labels).sums
+    alone = [loss([head], boxes[:, [at]], labels[:, [at]]).sums for at, head in enumerate(heads)]
+    torch.testing.assert_close(
+        together, {name: alone[0][name] + alone[1][name] for name in together}
+    )
+
+
+@pytest.mark.parametrize("loss", [ciou_loss, darknet_loss])
 def test_spare_slots_change_nothing(loss):
     logits, box = torch.randn(1, 4, 4, 1, 7), [10, 39, 30, 49]
     padded = loss_for(logits, [box, [0, 0, 0, 0], box], [1, NO_OBJECT, NO_OBJECT], loss)

@@ -4,23 +4,24 @@ import pytest
 import torch
 from torchvision.ops import MultiScaleRoIAlign
 
-from halfstep.models.faster_rcnn.deterministic_pooling import pool_deterministically
+from halfstep.models.faster_rcnn.pooling import pool_on_gpu
 from tests.simulated_cuda import simulate
 from tests.small_models import build_family
 
 
 @pytest.mark.parametrize("canonical_size", [40, 4000], ids=["all levels", "unused levels"])
-def test_it_pools_and_back_propagates_as_torchvision_does(canonical_size, monkeypatch):
+@pytest.mark.parametrize("exact", [False, True], ids=["without a sync", "deterministic"])
+def test_it_pools_and_back_propagates_as_torchvision_does(canonical_size, exact, monkeypatch):
     monkeypatch.setattr("halfstep.models.faster_rcnn.deterministic_pooling._ROIS_AT_ONCE", 7)
     torch.manual_seed(0)
     levels = [torch.randn(3, 5, 96 // s, 128 // s, requires_grad=True) for s in (8, 16, 32)]
     # From less than a cell to more than the canvas, and partly outside of it on every side.
     corners, sizes = torch.rand(60, 2) * 150 - 30, 2 ** (torch.rand(60, 2) * 8)
-    rois = list(torch.cat([corners, corners + sizes], dim=1).split([35, 0, 25]))
+    rois = torch.cat([corners, corners + sizes], dim=1).view(3, 20, 4)
     reference = MultiScaleRoIAlign(list("abc"), 7, 2, canonical_scale=canonical_size)
 
-    expected = reference(dict(zip("abc", levels, strict=True)), rois, [(96, 128)])
-    pooled = pool_deterministically(levels, rois, (96, 128), 7, 2, canonical_size)
+    expected = reference(dict(zip("abc", levels, strict=True)), list(rois), [(96, 128)])
+    pooled = pool_on_gpu(levels, rois, (96, 128), canonical_size, exact)
 
     assert torch.equal(pooled, expected)
     upstream = torch.randn_like(pooled)
