@@ -1,5 +1,7 @@
 """Saving a model's buffers, so that a forward pass's changes to them can be undone."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -21,6 +23,7 @@ class BufferSnapshot:
         self._floats = sum(buffer.is_floating_point() for buffer in buffers)
         # A buffer that starts non-finite, such as an attention mask, is not checked for overflow.
         self._watched = [i for i in range(self._floats) if buffers[i].isfinite().all()]
+        self._counters = range(self._floats, len(buffers))
 
     def take(self) -> None:
         self._copy(self._copies, self._buffers())
@@ -33,24 +36,27 @@ class BufferSnapshot:
         buffers = self._buffers()
         return [buffers[index] for index in self._watched]
 
-    def changes(self, *, with_counters: bool) -> list[Tensor]:
-        """Return fp32 changes since `take`: of watched buffers, then of counters (or zeros)."""
-        buffers = self._buffers()
-        floats = [(buffers[index] - self._copies[index]).float() for index in self._watched]
-        counters = range(self._floats, len(buffers))
-        integers = [
-            (buffers[index].long() - self._copies[index].long()).float() for index in counters
-        ]
-        return floats + [each if with_counters else each.zero_() for each in integers]
+    def changes(self, *, with_counters: bool) -> tuple[list[Tensor], list[Tensor]]:
+        """Return the changes since `take`: of watched buffers, and of counters (or else zeros)."""
+        floats = _differences(*self._pairs(self._watched))
+        now, before = ([each.long() for each in side] for side in self._pairs(self._counters))
+        counters = _differences(now if with_counters else before, before)
+        return [each.float() for each in floats], counters
 
     @torch.no_grad()
-    def apply_changes(self, changes: list[Tensor], averaged_over: int) -> None:
-        """Apply all-reduced `changes` to the snapshot, averaging those of the float buffers."""
-        buffers = self._buffers()
-        indices = [*self._watched, *range(self._floats, len(buffers))]
-        for index, change in zip(indices, changes, strict=True):
-            change = change / averaged_over if index < self._floats else change.long()
-            buffers[index].copy_(self._copies[index] + change)
+    def apply_changes(
+        self, floats: list[Tensor], counters: list[Tensor], averaged_over: int
+    ) -> None:
+        """Apply all-reduced changes to the snapshot, averaging those of the float buffers."""
+        if floats:
+            torch._foreach_div_(floats, averaged_over)
+        for changes, indices in ((floats, self._watched), (counters, self._counters)):
+            if changes:
+                buffers, copies = self._pairs(indices)
+                torch._foreach_copy_(buffers, torch._foreach_add(copies, changes))
+
+    def _pairs(self, indices: Sequence[int]) -> tuple[list[Tensor], list[Tensor]]:
+        return [getattr(*self._slots[i]) for i in indices], [self._copies[i] for i in indices]
 
     def _buffers(self) -> list[Tensor]:
         return [getattr(module, name) for module, name in self._slots]
@@ -60,3 +66,8 @@ class BufferSnapshot:
         for group in (slice(self._floats), slice(self._floats, None)):
             if targets[group]:
                 torch._foreach_copy_(targets[group], sources[group])
+
+
+@torch.no_grad()
+def _differences(now: list[Tensor], before: list[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_sub(now, before)) if now else []

@@ -132,10 +132,12 @@ class Loop:
 
     def _must_stop(self) -> bool:
         """Whether any process got a stop signal or ran out of time, so that all stop together."""
-        in_any_process = self.updater.processes.all_reduce_max
-        if number := in_any_process(self.stop.signal or 0):
-            self.stop.signal = signal.Signals(number)
         # The deadline waits for one update, so that repeating the command always gets further.
-        if self.deadline is not None and self.progress.step > self._first_step:
-            self.is_out_of_time = bool(in_any_process(int(time.monotonic() >= self.deadline)))
-        return bool(number) or self.is_out_of_time
+        has_deadline = self.deadline is not None and self.progress.step > self._first_step
+        is_late = has_deadline and time.monotonic() >= (self.deadline or 0)
+        # One exchange carries both. A signal outranks the deadline.
+        news = self.updater.processes.all_reduce_max(2 * (self.stop.signal or 0) + is_late)
+        number, self.is_out_of_time = news // 2, bool(news % 2)
+        if number:
+            self.stop.signal = signal.Signals(number)
+        return bool(news)

@@ -69,26 +69,17 @@ class Processes:
             # NCCL picks its algorithm by the message's size, and sets each up at its first use.
             self.all_reduce_sum([torch.zeros(size, device=device) for size in (_BUCKET_VALUES, 1)])
 
-    def all_reduce_sum(self, tensors: Sequence[Tensor]) -> None:
-        """Sum fp32 tensors over all processes, in number, in flattened buckets."""
+    def all_reduce_sum(self, flats: Sequence[Tensor]) -> None:
+        """Sum one-dimensional tensors over all processes, in place."""
         if self.world_size == 1:
             return
-        group, buckets = self._links.device_group, list(_buckets(tensors))
-        try:
-            flats = [torch.cat([tensor.reshape(-1) for tensor in bucket]) for bucket in buckets]
-        except torch.OutOfMemoryError:
-            raise RunError(
-                "Out of memory while exchanging gradients. Raise accumulation.steps."
-            ) from None
+        group = self._links.device_group
+        buckets = [bucket for flat in flats for bucket in torch.split(flat, _BUCKET_VALUES)]
         if group is not None:
             self.all_reduce_max(0)  # A gloo barrier. Nothing after it may fail in just one rank.
         with self._communicating():
-            works = [dist.all_reduce(flat, group=group, async_op=True) for flat in flats]
-            for bucket, flat, work in zip(buckets, flats, works, strict=True):
+            for work in [dist.all_reduce(each, group=group, async_op=True) for each in buckets]:
                 work.wait()
-                pieces = flat.split([tensor.numel() for tensor in bucket])
-                for tensor, piece in zip(bucket, pieces, strict=True):
-                    tensor.copy_(piece.view(tensor.shape))
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite the tensors with the main process's values."""
@@ -232,14 +223,3 @@ def _outcome(action: Callable[[], T]) -> T | InputError:
         return action()
     except InputError as error:
         return error
-
-
-def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    bucket: list[Tensor] = []
-    values = 0
-    for number, tensor in enumerate(tensors, start=1):
-        bucket.append(tensor)
-        values += tensor.numel()
-        if values >= _BUCKET_VALUES or number == len(tensors):
-            yield bucket
-            bucket, values = [], 0

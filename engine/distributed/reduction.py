@@ -9,7 +9,9 @@ from torch import Tensor
 
 from halfstep.engine.buffers import BufferSnapshot
 from halfstep.engine.contract import Losses
+from halfstep.engine.distributed.flat_buffer import FlatBuffer
 from halfstep.engine.distributed.processes import Processes
+from halfstep.errors import RunError
 from halfstep.shards import shard_start
 
 
@@ -40,6 +42,7 @@ class Reducer:
         self._processes, self._buffers, self._device = processes, buffers, device
         processes.connect(device)
         self._zero = torch.zeros((), device=device, dtype=torch.float32)
+        self._gradients, self._others = FlatBuffer(), FlatBuffer()
         self.names: list[str] = []
         self._carry_shape: tuple[int, ...] | None = None
 
@@ -66,15 +69,25 @@ class Reducer:
             return value.float()
         return self._zero + value if value else self._zero
 
-    def all_reduce_gradients(self, weights: Sequence[Tensor], *more: Tensor) -> None:
+    def all_reduce_gradients(self, weights: Sequence[Tensor], *more: Sequence[Tensor]) -> None:
         """Sum the gradients. A weight that no process used has none, so the optimizer skips it."""
         if self._processes.world_size == 1:
             return
         is_unused = [weight.grad is None for weight in weights]
         one = self._zero + 1
         unused_by = torch.stack([one if flag else self._zero for flag in is_unused])
-        gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
-        self._processes.all_reduce_sum([*gradients, unused_by, *more])
+        try:
+            gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
+            flats = [self._gradients.pack([gradients, [unused_by]], [weights, [unused_by]])]
+            flats += [self._others.pack(more)] if more else []
+        except torch.OutOfMemoryError:
+            raise RunError(
+                "Out of memory while exchanging gradients. Raise accumulation.steps."
+            ) from None
+        self._processes.all_reduce_sum(flats)
+        self._gradients.unpack([gradients, [unused_by]])
+        if more:
+            self._others.unpack(more)
         if any(is_unused):  # Otherwise the counts do not matter, and reading them would sync.
             for weight, gradient, count in zip(weights, gradients, unused_by.tolist(), strict=True):
                 weight.grad = None if count == self._processes.world_size else gradient
@@ -94,6 +107,6 @@ class Reducer:
                 carried[0][start:end] = torch.cat(own.carried)
         # Changes rather than values are averaged, so that an unchanged buffer stays exact.
         changes = self._buffers.changes(with_counters=rank == 0)
-        self.all_reduce_gradients(weights, totals, *carried, *changes)
-        self._buffers.apply_changes(changes, averaged_over=min(count, samples))
+        self.all_reduce_gradients(weights, [totals, *carried], *changes)
+        self._buffers.apply_changes(*changes, averaged_over=min(count, samples))
         return carried
