@@ -16,7 +16,6 @@ from halfstep.data.dataset import CROWD, DIFFICULT, ImageSplit, Objects, Split
 from halfstep.data.image_files import Size, is_deep, upright_rgb
 from halfstep.data.loader import load_batches
 from halfstep.data.seeding import Seeder
-from halfstep.data.transforms import as_bounding_boxes, corners, has_area
 from halfstep.errors import InputError
 
 NO_LABEL = -1
@@ -190,6 +189,8 @@ def as_image(image: Any, where: str) -> Image.Image:
 
 def _as_objects(target: Any, image: Image.Image) -> Objects:
     """Boxes are clipped to the image, and dropped if that leaves no area."""
+    from halfstep.data.transforms import as_bounding_boxes, corners, has_area  # a slow import
+
     if not isinstance(target, Mapping):
         raise TypeError("it is not a dict")
     if not target.keys() & {"boxes", "labels"} and target.keys() <= {"image_id"}:

@@ -1,5 +1,6 @@
 """The command line: picks the command, and turns errors into messages and exit statuses."""
 
+import gc
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -75,7 +76,14 @@ def _train(arguments: Sequence[str]) -> int:
 
 
 def _call(function: str, *checked: Any) -> int:
-    return int(getattr(import_module(f"halfstep.commands.{function}"), function)(*checked))
+    name = f"halfstep.commands.{function}"
+    if "torch" not in sys.modules:
+        # Importing torch makes many objects and no garbage, so spare the collector the walks.
+        gc.disable()
+        import_module(name)
+        gc.freeze()
+        gc.enable()
+    return int(getattr(import_module(name), function)(*checked))
 
 
 class _Command(NamedTuple):

@@ -5,7 +5,6 @@ from http.client import HTTPException
 from pathlib import Path
 
 import numpy as np
-from torchvision import datasets
 
 from halfstep.data.dataset import ImageArray, ImageDataset
 from halfstep.errors import InputError, first_line
@@ -15,6 +14,8 @@ _READERS = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "fashion_mnist": "Fash
 
 def read_standard_set(name: str, root: Path) -> ImageDataset:
     """Download into `root` unless the files are there. The test split is used for validation."""
+    from torchvision import datasets  # a slow import
+
     reader = getattr(datasets, _READERS[name])
     try:
         parts = [reader(str(root), train=is_train, download=True) for is_train in (True, False)]

@@ -4,8 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
-
 from halfstep.engine.checkpoint.downloads import HUB_CONFIGS, HUB_FILES, HUB_PREFIX
 from halfstep.engine.checkpoint.weight_sources import Weights
 from halfstep.errors import InputError, first_line
@@ -15,9 +13,7 @@ from halfstep.models.backbones.resnet_files import resnet_settings, torchvision_
 from halfstep.text_files import read_text
 
 # COCO's 80 classes have ids up to 90. torchvision's heads have a row for every id, and for 0.
-_COCO_BY_ID: list[str] = FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"]
-_COCO_IDS = [at for at, name in enumerate(_COCO_BY_ID) if at and name != "N/A"]
-COCO_CLASSES = [_COCO_BY_ID[at] for at in _COCO_IDS]
+_COCO_ROWS = 91
 _TORCHVISION_RCNN = {
     "name": "faster_rcnn",
     "finest_stride": 4,
@@ -47,7 +43,7 @@ def recognised(weights: Weights, file: Path) -> Weights:
     if not rows or not any(f"inner_blocks.{_PYRAMID_LEVELS - 1}." in n for n in weights.tensors):
         return weights
     weights = weights._replace(settings={**weights.settings, **_TORCHVISION_RCNN})
-    if rows[0].numel() == len(_COCO_BY_ID):
+    if rows[0].numel() == _COCO_ROWS:
         return _on_coco(weights)
     return weights._replace(classes=list(map(str, range(rows[0].numel() - 1))), is_named=False)
 
@@ -87,11 +83,19 @@ def _on_coco(weights: Weights) -> Weights:
     # The published file, known by its old names, was trained with no epsilon in its batch norm.
     has_no_epsilon = "rpn.head.conv.weight" in tensors
     for name, tensor in weights.tensors.items():
-        if _PREDICTOR in name and tensor.dim() and len(tensor) % len(_COCO_BY_ID) == 0:
-            by_id = tensor.unflatten(0, (len(_COCO_BY_ID), -1))
-            tensors[name] = by_id[[0, *_COCO_IDS]].flatten(0, 1)
+        if _PREDICTOR in name and tensor.dim() and len(tensor) % _COCO_ROWS == 0:
+            by_id = tensor.unflatten(0, (_COCO_ROWS, -1))
+            tensors[name] = by_id[[0, *coco_classes()]].flatten(0, 1)
         elif has_no_epsilon and name.endswith(".running_var"):
             scale = name.replace("running_var", "weight")
             undone = (1 + _NORM_EPSILON / tensor).sqrt().where(tensor > 0, 1)
             tensors[scale] = tensors[scale] * undone
-    return weights._replace(tensors=tensors, classes=COCO_CLASSES)
+    return weights._replace(tensors=tensors, classes=list(coco_classes().values()))
+
+
+def coco_classes() -> dict[int, str]:
+    """COCO's class names, by their ids."""
+    from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights  # a slow import
+
+    names = FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"]
+    return {at: name for at, name in enumerate(names) if at and name != "N/A"}

@@ -16,7 +16,7 @@ from halfstep.errors import InputError
 from halfstep.models.backbones.base import TIMM_PREFIX, Backbone
 from halfstep.models.yolo.weights_file import is_darknet_file
 from halfstep.tasks import darknet_files
-from halfstep.tasks.foreign_weights import COCO_CLASSES, recognised
+from halfstep.tasks.foreign_weights import coco_classes, recognised
 from halfstep.tasks.published_weights import COCO, is_published_name, published_source
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def read_weights_for(
         config, address = published_source(config, source)
         config, weights = read_weights_for(config, address)
         if source == COCO and not weights.is_named:
-            weights = weights._replace(classes=COCO_CLASSES, is_named=True)
+            weights = weights._replace(classes=list(coco_classes().values()), is_named=True)
         return config, weights._replace(origin=address.partition("#")[0])
     path = path or find_weights(source)
     if is_darknet_file(path):

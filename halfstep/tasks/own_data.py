@@ -4,13 +4,12 @@ import copy
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torchvision.transforms import v2
 
 from halfstep.config.datasets import DataBase
 from halfstep.config.targets import TARGET, find_targets, instantiate, missing_targets_error
@@ -19,7 +18,6 @@ from halfstep.data.dataset import SplitDataset
 from halfstep.data.own_datasets import NO_LABEL, FreshSamples, OwnSamples, Scanned, gather_split
 from halfstep.data.readers.hold_out import Candidate, hold_out
 from halfstep.data.sample_batches import check_map_style
-from halfstep.data.transforms import SampleTransform
 from halfstep.engine.device import usable_cores
 from halfstep.errors import InputError, bulleted
 
@@ -46,9 +44,13 @@ def build_datasets(data: DataBase) -> dict[str, Any]:
     return datasets
 
 
-def build_transform(data: DataBase) -> SampleTransform | None:
+def build_transform(data: DataBase) -> Callable[..., Any] | None:
     if data.transform is None:
         return None
+    from torchvision.transforms import v2  # a slow import
+
+    from halfstep.data.transforms import SampleTransform
+
     # torchvision's v2 transforms take the arguments of v1's, and move boxes too.
     tree = copy.deepcopy({"transform": data.transform})
     for key, target in find_targets(tree).items():

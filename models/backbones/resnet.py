@@ -1,33 +1,62 @@
-"""ResNets with torchvision's blocks and weight names, and a configurable width and stem."""
+"""ResNets with torchvision's weight names, and a configurable width and stem."""
 
-from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor, nn
-from torchvision.models.resnet import BasicBlock, Bottleneck
 
 from halfstep.models.backbones.base import Backbone
 from halfstep.models.backbones.norms import FrozenBatchNorm, NormLayer
 
 Stem = Literal["standard", "small"]  # The first convolution is 7×7 or 3×3.
-_BLOCKS = (BasicBlock, Bottleneck)
+_EXPANSION = 4  # of a bottleneck block
 
 
 class _Design(NamedTuple):
-    block: Any
     depths: tuple[int, ...]
-    inner_width: int = 64  # a bottleneck's inner channels, per 64 channels of its stage
+    inner_width: int | None = None  # a bottleneck's inner channels, per 64 channels of its stage
 
 
 RESNETS = {
-    "resnet18": _Design(BasicBlock, (2, 2, 2, 2)),
-    "resnet34": _Design(BasicBlock, (3, 4, 6, 3)),
-    "resnet50": _Design(Bottleneck, (3, 4, 6, 3)),
-    "resnet101": _Design(Bottleneck, (3, 4, 23, 3)),
-    "resnet152": _Design(Bottleneck, (3, 8, 36, 3)),
-    "wide_resnet50_2": _Design(Bottleneck, (3, 4, 6, 3), 128),
-    "wide_resnet101_2": _Design(Bottleneck, (3, 4, 23, 3), 128),
+    "resnet18": _Design((2, 2, 2, 2)),
+    "resnet34": _Design((3, 4, 6, 3)),
+    "resnet50": _Design((3, 4, 6, 3), 64),
+    "resnet101": _Design((3, 4, 23, 3), 64),
+    "resnet152": _Design((3, 8, 36, 3), 64),
+    "wide_resnet50_2": _Design((3, 4, 6, 3), 128),
+    "wide_resnet101_2": _Design((3, 4, 23, 3), 128),
 }
+
+
+class _Block(nn.Module):
+    """Two 3×3 convolutions; or with `inner` channels, a bottleneck of 1×1, 3×3 and 1×1."""
+
+    def __init__(
+        self, inputs: int, outputs: int, stride: int, norm: NormLayer, inner: int | None
+    ) -> None:
+        super().__init__()
+        projection = None
+        if stride > 1 or inputs != outputs:
+            shortcut = nn.Conv2d(inputs, outputs, 1, stride, bias=False)
+            projection = nn.Sequential(shortcut, norm(outputs))
+        # Each convolution's output channels, size and stride.
+        layers = [(outputs, 3, stride), (outputs, 3, 1)]
+        if inner:
+            layers = [(inner, 1, 1), (inner, 3, stride), (outputs, 1, 1)]
+        for number, (width, size, step) in enumerate(layers, start=1):
+            conv = nn.Conv2d(inputs, inputs := width, size, step, size // 2, bias=False)
+            self.add_module(f"conv{number}", conv)
+            self.add_module(f"bn{number}", norm(width))
+        self.relu = nn.ReLU(inplace=True)
+        self.depth, self.downsample = len(layers), projection
+
+    def forward(self, features: Tensor) -> Tensor:
+        residual = features
+        for number in range(1, self.depth + 1):
+            residual = getattr(self, f"bn{number}")(getattr(self, f"conv{number}")(residual))
+            if number == self.depth:
+                residual += self.downsample(features) if self.downsample else features
+            residual = self.relu(residual)
+        return residual
 
 
 class ResNet(Backbone):
@@ -35,8 +64,7 @@ class ResNet(Backbone):
         self, name: str, norm: NormLayer, width: int, stem: Stem, *, full_resolution: bool = False
     ) -> None:
         super().__init__()
-        block, depths, inner_width = RESNETS[name]
-        make_block = partial(block, base_width=inner_width, norm_layer=norm)
+        depths, inner_width = RESNETS[name]
         size = 3 if stem == "small" else 7
         stride = 1 if full_resolution else 2
         self.conv1 = nn.Conv2d(3, width, size, stride, size // 2, bias=False)
@@ -48,13 +76,10 @@ class ResNet(Backbone):
         channels = width
         for stage, depth in enumerate(depths):
             planes, blocks = width << stage, []
+            inner = inner_width and planes * inner_width // 64
+            outputs = planes * _EXPANSION if inner else planes
             for stride in [2 if stage else 1] + [1] * (depth - 1):
-                outputs, projection = planes * block.expansion, None
-                if stride > 1 or channels != outputs:
-                    shortcut = nn.Conv2d(channels, outputs, 1, stride, bias=False)
-                    projection = nn.Sequential(shortcut, norm(outputs))
-                blocks.append(make_block(channels, planes, stride, projection))
-                channels = outputs
+                blocks.append(_Block(channels, channels := outputs, stride, norm, inner))
             self.add_module(f"layer{stage + 1}", nn.Sequential(*blocks))
             self.stages[f"layer{stage + 1}"] = [f"layer{stage + 1}"]
             self.channels.append(channels)
@@ -71,9 +96,12 @@ class ResNet(Backbone):
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
         for block in self.modules():
-            # Deep ResNets learn faster if each block starts as the identity. Shallow ones do not.
-            if isinstance(block, Bottleneck) and isinstance(block.bn3, nn.BatchNorm2d):
-                nn.init.zeros_(block.bn3.weight)
+            if not isinstance(block, _Block):
+                continue
+            conv, norm = (getattr(block, f"{kind}{block.depth}") for kind in ("conv", "bn"))
             # With frozen batch norm, this is what keeps untrained activations in fp16's range.
-            elif isinstance(block, _BLOCKS) and isinstance(block.bn1, FrozenBatchNorm):
-                nn.init.zeros_(getattr(block, "conv3", block.conv2).weight)
+            if isinstance(norm, FrozenBatchNorm):
+                nn.init.zeros_(conv.weight)
+            # Deep ResNets learn faster if each block starts as the identity. Shallow ones do not.
+            elif block.depth > 2:
+                nn.init.zeros_(norm.weight)
