@@ -12,9 +12,12 @@ from halfstep.data.canvas import PADDING_GREY, Canvas, Pixels
 from halfstep.data.colour import draw_colour_map
 from halfstep.data.dataset import CROWD, Objects, Split
 from halfstep.data.fitted_images import FittedImages
+from halfstep.data.image_files import Size
 from halfstep.data.own_datasets import FreshSamples
+from halfstep.data.resizing import mirror, resize_for_training
 
 _MIN_VISIBLE_FRACTION = 0.25  # A box with less of its area left is dropped.
+_CORNERS = np.array([[0, 0], [0, 1], [1, 0], [1, 1]])
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,6 @@ class Augmentation:
 
 
 class Sample(NamedTuple):
-    pixels: Pixels
     boxes: NDArray[np.float32]  # (K, 4) on the canvas
     labels: NDArray[np.int64]  # (K,)
     colour_map: NDArray[np.float32]  # (3, 4)
@@ -50,27 +52,26 @@ class Augmenter:
     fresh: FreshSamples | None = None  # If given, it supplies the images and their objects.
 
     def sample(
-        self, index: int, rng: np.random.Generator, canvas: Canvas, progress: float = 0
+        self, index: int, rng: np.random.Generator, canvas: Canvas, pixels: Pixels, progress: float
     ) -> Sample:
-        """Draw an image on the canvas, alone or in a mosaic. All randomness is from `rng`.
+        """Draw an image into the canvas's `pixels`, alone or in a mosaic, with `rng`'s randomness.
 
         `progress` is the fraction of the run that has passed.
         """
         settings = self.settings
-        pixels = canvas.blank()
+        pixels.fill(PADDING_GREY)
         extent = np.array(pixels.shape[1::-1])
-        # Each piece is an image, its window on the canvas, and the point of it placed at `pin`.
+        # Each piece is an image, its window's two corners, and the point of it placed at `pin`.
         if rng.random() < settings.mosaic and progress < settings.mosaic_until:
             pin = np.round(extent * rng.uniform(0.3, 0.7, 2)).astype(np.int64)
             members = rng.permutation([index, *rng.integers(len(self.split), size=3)])
-            corners = np.array([[0, 0], [0, 1], [1, 0], [1, 1]])
             pieces = [
-                (member, np.r_[np.where(corner, 0, pin), np.where(corner, pin, extent)], corner)
-                for member, corner in zip(members, corners, strict=True)
+                (member, np.where(corner, [(0, 0), pin], [pin, extent]), corner)
+                for member, corner in zip(members, _CORNERS, strict=True)
             ]
         else:
             pin = extent * (0.5 + rng.uniform(-settings.shift, settings.shift, 2))
-            pieces = [(index, np.r_[0, 0, extent], np.array([0.5, 0.5]))]
+            pieces = [(index, np.array([(0, 0), extent]), np.array([0.5, 0.5]))]
 
         boxes, labels, visible = [], [], []
         for member, window, pinned_point in pieces:
@@ -79,7 +80,7 @@ class Augmenter:
                 image, whole = _rotate(image, whole, rng.uniform(-settings.rotate, settings.rotate))
             origin = np.floor(pin - pinned_point * image.shape[1::-1]).astype(np.int64)
             _paste(pixels, image, origin, window)
-            clipped = (whole + np.tile(origin, 2)).clip(window[[0, 1, 0, 1]], window[[2, 3, 2, 3]])
+            clipped = (whole.reshape(-1, 2) + origin).clip(*window).reshape(-1, 4)
             boxes.append(clipped.astype(np.float32))
             labels.append(own_labels)
             visible.append(_area(clipped) > _MIN_VISIBLE_FRACTION * _area(whole))
@@ -89,7 +90,7 @@ class Augmenter:
             rng, settings.brightness, settings.contrast, settings.saturation, settings.hue
         )
         kept_boxes, kept_labels = np.concatenate(boxes)[kept], np.concatenate(labels)[kept]
-        return Sample(pixels, kept_boxes, kept_labels, colour_map, int((~kept).sum()))
+        return Sample(kept_boxes, kept_labels, colour_map, int((~kept).sum()))
 
     def _flip_and_scale(
         self, index: int, rng: np.random.Generator, canvas: Canvas
@@ -100,17 +101,15 @@ class Augmenter:
         width, height = size = np.maximum(1, np.round(canvas.fit(original_size) * factor)).astype(
             np.int64
         )
-        if (size != fitted).any():
-            resized = Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR)
-            image = np.asarray(resized)
+        image = resize_for_training(image, Size(int(width), int(height)))
         scale = scales * size / fitted
-        boxes = (objects.boxes * np.tile(scale, 2)).astype(np.float32)
+        boxes = (objects.boxes * scale[[0, 1, 0, 1]]).astype(np.float32)
         if rng.random() < self.settings.flip:
-            image = image[:, ::-1]
-            boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
+            image = mirror(image)
+            boxes[:, 0::2] = width - boxes[:, 2::-2]
         if rng.random() < self.settings.flip_vertical:
             image = image[::-1]
-            boxes[:, [1, 3]] = height - boxes[:, [3, 1]]
+            boxes[:, 1::2] = height - boxes[:, 3::-2]
         return image, boxes, objects.labels
 
     def _fitted(
@@ -122,7 +121,7 @@ class Augmenter:
             return images[index], split.sizes[index], images.scales[index], split.targets(index)
         ((image, objects),) = self.fresh.draw(index, int(rng.integers(2**32)))
         trained_on = objects.select(objects.kinds != CROWD)
-        return np.asarray(image), np.array(image.size), np.ones(2, np.float32), trained_on
+        return np.array(image), np.array(image.size), np.ones(2, np.float32), trained_on
 
 
 def _rotate(
@@ -148,12 +147,12 @@ def _paste(
     pixels: Pixels, image: Pixels, origin: NDArray[np.int64], window: NDArray[np.int64]
 ) -> None:
     """Put the image's top left at `origin`, and copy what falls inside `window`."""
-    start = np.maximum(origin, window[:2])
-    end = np.maximum(start, np.minimum(origin + image.shape[1::-1], window[2:]))
+    start = np.maximum(origin, window[0])
+    end = np.maximum(start, np.minimum(origin + image.shape[1::-1], window[1]))
     (x0, y0), (x1, y1) = start - origin, end - origin
     pixels[start[1] : end[1], start[0] : end[0]] = image[y0:y1, x0:x1]
 
 
 def _area(boxes: NDArray[np.float32]) -> NDArray[np.float32]:
-    area: NDArray[np.float32] = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
+    area: NDArray[np.float32] = (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
     return area

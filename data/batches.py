@@ -33,15 +33,16 @@ class TrainingBatches:
         draw = self.order.batch_generator(step // _STEPS_PER_SCALE)
         canvas = canvases[int(draw.integers(len(canvases)))]
         progress = step / (self.epochs * self.order.steps_per_epoch)
-        samples = [
-            self.augmenter.sample(index, rng, canvas, progress)
-            for index, rng in self.order.at(step)
-        ]
-        if not samples:
+        if not (drawn := list(self.order.at(step))):
             return {}
-        pixels, boxes, labels, colour_maps, cropped_boxes = zip(*samples, strict=True)
+        images = np.empty((len(drawn), canvas.height, canvas.width, 3), np.uint8)
+        samples = [
+            self.augmenter.sample(index, rng, canvas, pixels, progress)
+            for (index, rng), pixels in zip(drawn, images, strict=True)
+        ]
+        boxes, labels, colour_maps, cropped_boxes = zip(*samples, strict=True)
         return {
-            "images": torch.from_numpy(np.stack(pixels)),
+            "images": torch.from_numpy(images),
             "colour_maps": torch.from_numpy(np.stack(colour_maps)),
             **_padded(boxes, labels),
             "counts/cropped_boxes": torch.tensor(cropped_boxes),

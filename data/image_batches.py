@@ -40,9 +40,10 @@ def stored_side(sizes: NDArray[np.int64], image_size: int) -> int:
 class StoredImages:
     """A split's images, stretched to one square. Crops are sampled for their original shapes."""
 
-    def __init__(self, split: ImageSplit, side: int) -> None:
+    def __init__(self, split: ImageSplit, side: int, *, for_training: bool = False) -> None:
         self.split = split
-        self._fitted = FittedImages(split.images, split.sizes, Canvas(side, side, "stretch"))
+        canvas = Canvas(side, side, "stretch")
+        self._fitted = FittedImages(split.images, split.sizes, canvas, for_training=for_training)
         self.total_bytes = self._fitted.total_bytes
         self.side = side
         self._shape = (len(split), side, side, 3)
@@ -50,6 +51,9 @@ class StoredImages:
 
     def cache_on(self, device: torch.device) -> None:
         self._resident = torch.from_numpy(self._fitted.decode_all()).view(self._shape).to(device)
+
+    def cache_on_disk(self) -> None:
+        self._fitted.cache_on_disk()
 
     def request(self, indices: NDArray[np.int64]) -> dict[str, Tensor]:
         """Build the CPU part of a batch. It has the pixels too, unless they are on the device."""

@@ -120,7 +120,10 @@ def levels_of(image: Image.Image) -> tuple[float, ...]:
 
 
 def upright_rgb(image: Image.Image, pixel_range: PixelRange = None) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
+    """An image that is upright RGB already is returned itself, and not copied."""
+    image.load()  # Pillow turns a TIFF here, and then drops its orientation.
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
     if pixel_range != "legacy" and is_deep(image):
         image = Image.fromarray(to_8_bits(np.asarray(image), pixel_range))
     elif image.mode.startswith("I"):

@@ -74,8 +74,8 @@ class DataBase(Section):
     """The classes to keep, by their new names and in this order, such as [cat,dog]. Null: all."""
     reader_version: Annotated[int, Field(ge=1, le=2)] = 2
     """The rules that folders are read by. A run keeps its own, to resume on the same data."""
-    cache: bool | None = None
-    """Keep the resized images in memory. Null: if they fit data.cache_gib."""
+    cache: bool | Literal["disk"] | None = None
+    """Keep resized images in memory (true), or on disk. Null: true if they fit data.cache_gib."""
     cache_gib: Annotated[float, Field(ge=0)] = 4
     """The memory budget for resized images."""
     skip_bad: bool = False

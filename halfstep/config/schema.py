@@ -168,7 +168,7 @@ class TrainConfig(Section):
     devices: Devices = 1
     """How many processes to start on this machine, one per GPU. Each batch is split among them."""
     workers: Workers | None = None
-    """Data loader workers per process. Null: up to 8 for a GPU, none for a CPU."""
+    """Data loader workers per process. Null: one per spare core for a GPU, none for a CPU."""
     compile: Literal["auto", "reduce-overhead"] | bool = "auto"
     """torch.compile: true, false, reduce-overhead (CUDA graphs), or auto (GPU, 20,000+ steps)."""
     channels_last: Literal["auto"] | bool = True

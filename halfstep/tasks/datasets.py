@@ -12,6 +12,7 @@ from halfstep.config.datasets import DataBase, DetectionData, ImageData
 from halfstep.config.validation import with_values
 from halfstep.data.class_choice import ClassChoice, DatasetT, with_images_per_class
 from halfstep.data.dataset import NORMAL, DetectionDataset, ImageDataset, ImageSplit, Split
+from halfstep.data.disk_cache import images_folder
 from halfstep.data.readers.class_folders import read_class_folders
 from halfstep.data.readers.detection import Source, read_detection
 from halfstep.data.readers.downloads import read_standard_set
@@ -122,7 +123,12 @@ def with_absolute_paths(data: DataT) -> DataT:
 def describe_storage(data: DataBase, total_bytes: int) -> str:
     if data.draws_samples:
         return "drawn anew at each use in training"
-    return f"kept in memory ({total_bytes / 2**20:,.0f} MiB)" if data.cache else "read at each use"
+    size = f"{total_bytes / 2**20:,.0f} MiB"
+    if data.cache == "disk":
+        return f"kept in {images_folder()} ({size})"
+    if data.cache:
+        return f"kept in memory ({size})"
+    return f"read at each use (data.cache=disk would decode them once, into {size})"
 
 
 def match_classes(

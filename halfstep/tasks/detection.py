@@ -111,8 +111,10 @@ class DetectionTask(base.Task[DetectionDataset, Detector]):
         canvas = Canvas(**metadata["canvas"])
         train, val = _fit_images(dataset, canvas)
         fresh = fresh_samples(config.data, dataset)
-        if config.data.cache:
-            for each in [val] if fresh else [train, val]:
+        for each in [val] if fresh else [train, val]:
+            if config.data.cache == "disk":
+                each.cache_on_disk()
+            elif config.data.cache:
                 each.cache_in_memory()
         augmentation = Augmentation(**config.data.augment.model_dump())
         augmenter = Augmenter(dataset.train, train, augmentation, fresh)
@@ -252,7 +254,11 @@ def _check_canvas(model: ModelSettings, canvas: Canvas) -> None:
 
 
 def _fit_images(dataset: DetectionDataset, canvas: Canvas) -> list[FittedImages]:
-    return [FittedImages(each.images, each.sizes, canvas) for each in (dataset.train, dataset.val)]
+    train, val = dataset.train, dataset.val
+    return [
+        FittedImages(train.images, train.sizes, canvas, for_training=True),
+        FittedImages(val.images, val.sizes, canvas),
+    ]
 
 
 def scoring_data(

@@ -65,10 +65,15 @@ class ImageTask(base.Task[ImageDataset, ModelT]):
 
     def training_data(self, run: base.RunContext[ModelT], dataset: ImageDataset) -> TaskData:
         config = run.config
-        train, val = (store(config, dataset, split) for split in (dataset.train, dataset.val))
+        train = store(
+            config, dataset, dataset.train, for_training=not self.evaluates_with_training_split
+        )
+        val = store(config, dataset, dataset.val)
         fresh = fresh_samples(config.data, dataset)
-        if config.data.cache:
-            for each in [val] if fresh else [train, val]:
+        for each in [val] if fresh else [train, val]:
+            if config.data.cache == "disk":
+                each.cache_on_disk()
+            elif config.data.cache:
                 each.cache_on(choose_device(config.device))
         size = image_size(config)
         keys = config.data.augment.model_dump()
@@ -97,8 +102,8 @@ class ImageTask(base.Task[ImageDataset, ModelT]):
         return join(splits)
 
     def needs_workers(self, config: TrainConfig) -> bool:
-        # Cached images are augmented on the device.
-        return config.data.draws_samples or not config.data.cache
+        # Images in memory are augmented on the device.
+        return config.data.draws_samples or config.data.cache is not True
 
     def has_static_shapes(self, config: TrainConfig) -> bool:
         return True
@@ -119,9 +124,12 @@ def image_size(config: TrainConfig) -> int:
     return config.image_size or model_defaults(config).image_size
 
 
-def store(config: TrainConfig, dataset: ImageDataset, split: ImageSplit) -> StoredImages:
+def store(
+    config: TrainConfig, dataset: ImageDataset, split: ImageSplit, *, for_training: bool = False
+) -> StoredImages:
     """Every split is stored at the size that suits the training split."""
-    return StoredImages(split, stored_side(dataset.train.sizes, image_size(config)))
+    side = stored_side(dataset.train.sizes, image_size(config))
+    return StoredImages(split, side, for_training=for_training)
 
 
 def centre_views(config: TrainConfig, sources: Any, batch_size: int) -> CentreViews:

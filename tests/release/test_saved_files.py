@@ -1,26 +1,57 @@
 """Runs, sweeps and exports that the release wrote open, score and finish as they did then."""
 
+import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
+from halfstep.data.resizing import resize_for_inference
 from tests.release import scenarios, user_code
 from tests.release.scenarios import LAST_STEP, STOP_STEP, command
-from tests.support import assert_identical, checkpoint_of, rows_of, summary_of
+from tests.support import checkpoint_of, relative_error, rows_of, summary_of
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
 
+# These draw their samples or views otherwise than the release did, from the same distributions.
+_DRAWN_ANEW = ("faster_rcnn", "moco")
+
+
+@pytest.fixture(autouse=True)
+def pixels_as_released(monkeypatch):
+    """The faster resizing moves pixels by a grey level, which would hide smaller faults here."""
+
+    def resize(pixels, size):
+        return np.array(resize_for_inference(Image.fromarray(pixels), size))
+
+    for module in ("augment", "fitted_images"):
+        monkeypatch.setattr(f"halfstep.data.{module}.resize_for_training", resize)
+
+
 def assert_same_finish(run, expected):
+    """The last update must be the release's, but for rounding."""
     summary = summary_of(run)
     assert (summary["status"], summary["resumed_at"]) == ("finished", [STOP_STEP])
-    ours, theirs = checkpoint_of(run), checkpoint_of(expected)
-    for part in ("step", "model", "ema"):
-        assert_identical(ours.get(part), theirs.get(part))
+    stopped = Path(*("stopped" if part == "finished" else part for part in expected.parts))
+    ours, theirs, before = map(checkpoint_of, (run, expected, stopped))
+    assert ours["step"] == theirs["step"]
+    is_drawn_anew = expected.name in _DRAWN_ANEW
+    for part in {"model", "ema"} & theirs.keys():
+        assert ours[part].keys() == theirs[part].keys()
+        # The key encoder's statistics, which training does not read, now follow the query's.
+        names = [name for name in theirs[part] if not re.match(r"key\..*\.running_", name)]
+        moved = [
+            [each[part][name] - before[part][name] for name in names] for each in (ours, theirs)
+        ]
+        assert relative_error(*moved) < (0.1 if is_drawn_anew else 1e-3)
     # The rows hold the validation loss, which would show another held-out split.
     for row, released_row in zip(rows_of(run), rows_of(expected), strict=True):
-        assert {name: row.get(name) for name in released_row} == pytest.approx(released_row)
+        if not (is_drawn_anew and row["step"] > STOP_STEP):
+            found = {name: row.get(name) for name in released_row}
+            assert found == pytest.approx(released_row, rel=1e-4, abs=1e-3)
 
 
 def assert_same_scores(scores, expected):
