@@ -27,6 +27,7 @@ from halfstep.engine.guest import as_guest, borrowed
 from halfstep.engine.logging.callbacks import Result
 from halfstep.errors import InputError, RunError, os_errors_explained
 from halfstep.inference.arrays import as_image
+from halfstep.inference.folding import speed_up_predictions
 from halfstep.inference.loading import load_model
 from halfstep.inference.prediction import embed_images, predict_images, resolve_min_score, tiled
 from halfstep.inference.review import review_images
@@ -164,7 +165,7 @@ def verify(
 def load(weights: StrPath, *overrides: str) -> Predictor:
     """Load what `halfstep predict weights=` would, with keys such as `"device=cpu"`."""
     typed = parse_arguments([f"weights={os.fspath(weights)}", *overrides])
-    return Predictor(load_model(*read_tool_config(typed, UsesModel)))
+    return Predictor(speed_up_predictions(load_model(*read_tool_config(typed, UsesModel))))
 
 
 def _read_fit_arguments(

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from halfstep.engine.cpu.weight_gradients import conv2d
 from halfstep.engine.mixins import mix_in
 
-_WIDEST_VECTOR = 16  # floats in an AVX-512 register
+WIDEST_VECTOR = 16  # floats in an AVX-512 register
 
 
 def adapt_convolutions(model: nn.Module) -> None:
@@ -53,9 +53,14 @@ def _convolve(
     stride, dilation = _pair(stride), _pair(dilation)
     padding = padding if padding == "same" else _pair(0 if padding == "valid" else padding)
     is_pointwise = (height, width) == (1, 1) and padding == (0, 0)
-    if is_pointwise and stride != (1, 1) and channels < _WIDEST_VECTOR:
+    if is_pointwise and stride != (1, 1) and channels < WIDEST_VECTOR:
         # oneDNN corrupts memory in a strided 1×1 convolution with so few input channels.
         input, stride = input[..., :: stride[0], :: stride[1]], (1, 1)
+    if is_pointwise and stride == (1, 1) and torch.is_grad_enabled():
+        # On one thread torch keeps small batches of these from oneDNN, whose kernels are faster,
+        # unless they are dilated. A 1×1 kernel is the same at any dilation. Evaluation is left
+        # alone, so that a saved model's scores stay the same to the last digit.
+        dilation = (2, 2) if torch.get_num_threads() == 1 else dilation
     is_half = torch.is_autocast_enabled("cpu")
     rows, columns = (height - 1) * dilation[0], (width - 1) * dilation[1]  # the kernel's reach
     if is_half and (input.shape[-2] <= rows or input.shape[-1] <= columns):

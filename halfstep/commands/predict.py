@@ -11,6 +11,7 @@ from halfstep.data.readers.file_index import DRAWN_FOLDER, PREDICTIONS_FILE
 from halfstep.engine.checkpoint.run_files import make_output_folder
 from halfstep.errors import InputError, RunError, bulleted, first_line, remedy_for
 from halfstep.inference.drawn import Drawn
+from halfstep.inference.folding import speed_up_predictions
 from halfstep.inference.loading import load_model
 from halfstep.inference.prediction import (
     Images,
@@ -36,7 +37,8 @@ def predict(config: PredictConfig, request: ModelRequest) -> int:
     """Unreadable files are named after the others' results are saved."""
     files = find_sources(config.source, config.run_dir)
     stills = {name: file for name, file in files.items() if not is_video(name)}
-    loaded = tiled(review_images(load_model(config, request), stills), config)
+    loaded = speed_up_predictions(load_model(config, request))
+    loaded = tiled(review_images(loaded, stills), config)
     gives_features = loaded.task.can_embed and not loaded.task.can_predict
     _check_keys(config, loaded, gives_features)
     min_score = resolve_min_score(loaded, config.min_score)

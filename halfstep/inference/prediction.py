@@ -1,7 +1,8 @@
 """Predicting on images exactly as evaluation sees them."""
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -12,8 +13,8 @@ from PIL import Image
 from torch import Tensor
 
 from halfstep.config.tools import UsesTiles
-from halfstep.data.dataset import ImageArray, ImageFiles, ImageSource
-from halfstep.data.image_files import probe, upright_rgb
+from halfstep.data.dataset import ImageFiles, ImageSource
+from halfstep.data.image_files import Size, probe, upright_rgb
 from halfstep.data.tiles import Tiling
 from halfstep.engine.contract import Batch
 from halfstep.engine.finite import NonFiniteOutputError, finite_outputs, require_finite
@@ -80,13 +81,29 @@ def resolve_min_score(
     return float(loaded.metadata["min_score"])
 
 
+@dataclass(frozen=True)
+class _OpenImage:
+    """A source of one image that is already decoded."""
+
+    image: Image.Image
+
+    def read(self, index: int, at_least: Size) -> Image.Image:
+        return self.image
+
+    def checksum(self, index: int) -> int:
+        return zlib.crc32(self.image.tobytes())
+
+    def path(self, index: int) -> None:
+        return None
+
+
 def prepare_image(loaded: LoadedModel[Any], image: Path | Image.Image) -> Batch:
     """A batch of one, on the CPU."""
     source: ImageSource
     pixel_range = loaded.config.data.pixel_range
     if isinstance(image, Image.Image):
         upright = upright_rgb(image, pixel_range)
-        source, sizes = ImageArray(np.asarray(upright)[None]), np.array([upright.size])
+        source, sizes = _OpenImage(upright), np.array([upright.size])
     else:
         source = replace(ImageFiles.of([str(image)], [0]), pixel_range=pixel_range)
         sizes = np.array([probe(image).size])

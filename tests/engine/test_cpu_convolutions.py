@@ -13,7 +13,8 @@ from tests.support import relative_error
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("at_once", [1, 3000, 2**20])
 @pytest.mark.parametrize(
-    ("size", "stride", "padding"), [(3, 1, 1), (3, 2, 1), ((5, 2), (1, 3), (2, 0)), (1, 2, 0)]
+    ("size", "stride", "padding"),
+    [(3, 1, 1), (3, 2, 1), ((5, 2), (1, 3), (2, 0)), (1, 2, 0), (1, 1, 0)],
 )
 def test_gradients_equal_pytorchs(monkeypatch, precision, at_once, size, stride, padding):
     monkeypatch.setattr(weight_gradients, "_HAS_SLOW_WEIGHT_GRADIENTS", True)
