@@ -3,10 +3,12 @@
 import colorsys
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from halfstep.terminal import printable
@@ -37,7 +39,7 @@ def draw_labels(
     """Return a resized copy with the labels drawn. Text goes where it covers other boxes least."""
     zoom = (long_side or max(_MIN_LONG_SIDE, *image.size)) / max(image.size)
     image = image.resize((max(1, round(zoom * image.width)), max(1, round(zoom * image.height))))
-    draw, font = ImageDraw.Draw(image), _font(max(11, max(image.size) // 55))
+    draw, font_size = ImageDraw.Draw(image), max(11, max(image.size) // 55)
     thickness = max(2, max(image.size) // 320)
     boxes = [_scaled(label.box or (0, 0, 0, 0), zoom) for label in labels]
     for label, box in zip(labels, boxes, strict=True):
@@ -45,19 +47,29 @@ def draw_labels(
             draw.rectangle((box[0] - 1, box[1] - 1, box[2] + 1, box[3] + 1), outline="black")
             draw.rectangle(box, outline=_class_colour(label.class_id), width=thickness)
 
-    taken: list[Rectangle] = []
-    for label, (x0, y0, x1, y1) in zip(labels, boxes, strict=True):
+    obstacles = np.array(boxes * 2)  # the boxes, and then the texts as they are placed
+    for at, (label, (x0, y0, x1, y1)) in enumerate(zip(labels, boxes, strict=True)):
         score = "" if label.score is None else f" {label.score:.2f}"
-        text = printable(label.name)[:_MAX_NAME_LENGTH] + score
-        width, height = font.getlength(text) + 4, font.size + 3
+        words = [_lettering(text, font_size) for text in (label.name[:_MAX_NAME_LENGTH], score)]
+        width, height = sum(word.width for word in words) + 4, font_size + 3
         corners = [(x0, y0 - height), (x0, y0), (x0, y1), (x1 - width, y1 - height), (x1, y0)]
-        corners = corners if label.box else [(0, height * len(taken))]
+        corners = corners if label.box else [(0, height * at)]
         candidates = [_move_inside(x, y, width, height, image.size) for x, y in corners]
-        best = min(candidates, key=lambda area: sum(_covered(box, area) for box in boxes + taken))
-        taken.append(best)
+        best = candidates[_covered(obstacles[: len(boxes) + at], np.array(candidates)).argmin()]
+        obstacles[len(boxes) + at] = best
         draw.rectangle(best, fill=_class_colour(label.class_id))
-        draw.text((best[0] + 2, best[1]), text, fill="black", font=font)
+        for word, left in zip(words, (0, words[0].width), strict=True):
+            draw.bitmap((best[0] + 2 + left, best[1]), word, fill="black")
     return image
+
+
+@lru_cache(maxsize=4096)
+def _lettering(text: str, font_size: int) -> Image.Image:
+    """Return a text's mask. Names and scores recur, and rendering them is most of drawing."""
+    font, text = _font(font_size), printable(text)[:_MAX_NAME_LENGTH]
+    mask = Image.new("L", (math.ceil(font.getlength(text)), 2 * font_size))
+    ImageDraw.Draw(mask).text((0, 0), text, fill=255, font=font)
+    return mask
 
 
 def save_grid(
@@ -108,7 +120,10 @@ def _move_inside(x: float, y: float, width: float, height: float, size: Sequence
     return x, y, x + width, y + height
 
 
-def _covered(box: Rectangle, cover: Rectangle) -> float:
-    """Return the fraction of `box` that `cover` hides, so that small boxes count most."""
-    width, height = (min(box[i + 2], cover[i + 2]) - max(box[i], cover[i]) for i in (0, 1))
-    return max(0, width) * max(0, height) / max(1, (box[2] - box[0]) * (box[3] - box[1]))
+def _covered(boxes: NDArray[np.float64], covers: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Sum the fractions of (N, 4) boxes that each of (K, 4) covers hides. Small ones count most."""
+    starts, ends = boxes[:, :2], boxes[:, 2:]
+    hidden = np.minimum(ends, covers[:, None, 2:]) - np.maximum(starts, covers[:, None, :2])
+    areas = np.maximum((ends - starts).prod(axis=1), 1)
+    totals: NDArray[np.float64] = np.maximum(hidden, 0).prod(axis=2) @ (1 / areas)
+    return totals
