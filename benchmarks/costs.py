@@ -9,15 +9,17 @@ from functools import partial
 from itertools import count
 
 import torch
+from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import halfstep
-from benchmarks.measuring import Bench, Row, in_turn, run_module, seconds_of
+from benchmarks.measuring import Bench, Row, fast_precisions, in_turn, seconds_of
 from halfstep.config.arguments import parse_arguments
 from halfstep.config.request import read_config
 from halfstep.data.loader import load_batches
 from halfstep.engine.checkpoint.folder import CheckpointFolder
 from halfstep.engine.checkpoint.saver import CheckpointSaver, SavePolicy
+from halfstep.engine.cpu.prepacking import prepack
 from halfstep.engine.logging.metrics_log import MetricsLog, read_rows
 from halfstep.engine.progress import Progress
 from halfstep.engine.update import Updater
@@ -25,7 +27,11 @@ from halfstep.training.builders import build_plan, build_updater
 from halfstep.training.setup import set_up_run
 
 _FEW_IMAGES = ("data.generated.train_images=64", "data.generated.val_images=8")
-_MATRIX_SIDES, _FLOPS_PER_SIZE = (512, 1024, 2048, 3072), 6e10
+_MATRIX_SIDES, _FLOPS_PER_SIZE = (256, 512, 1024, 2048), 5e10
+# The counter knows no in-place product, which is how wide layers get their gradients on a CPU.
+_IN_PLACE_PRODUCT = {
+    torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1]
+}
 
 
 def _updating(bench: Bench, *keys: str) -> tuple[Updater, Callable[[], float]]:
@@ -74,35 +80,33 @@ def updates(bench: Bench) -> Iterator[Row]:
 
 
 def limit(bench: Bench) -> Iterator[Row]:
-    updater, update = _updating(
-        bench, "model=yolov3", "image_size=416", "batch_size=2", "precision=fp32"
-    )
-    # The counter knows no in-place product, which is how wide layers get their gradients on a CPU.
-    in_place = {
-        torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1]
-    }
-    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
-        update()
-    print(f"An update is {counter.get_total_flops() / 1e9:.0f} GFLOP.")
-    squares = [
-        torch.randn(side, side, device=updater.device) for side in bench.pick(_MATRIX_SIDES, [64])
-    ]
+    for precision in fast_precisions():
+        keys = "model=yolov3", "image_size=416", "batch_size=2", f"precision={precision}"
+        updater, update = _updating(bench, *keys)
+        with FlopCounterMode(display=False, custom_mapping=_IN_PLACE_PRODUCT) as counter:
+            update()
+        seconds, other = in_turn(
+            bench.pick(7, 1), update, partial(_best_matrix_rate, bench, updater.precision.dtype)
+        )
+        ours = [counter.get_total_flops() / each / 1e9 for each in seconds]
+        name = f"YOLOv3's update at 416 px, {precision} / oneDNN's best matrix product"
+        yield Row(name, "GFLOP/s", ours, other, at_least=0.8)
 
-    def best_product() -> float:
-        """Each size runs about as long, so that no short burst of the clock decides."""
-        rates: list[float] = []
-        for square in squares:
-            repeats = bench.pick(round(_FLOPS_PER_SIZE / 2 / len(square) ** 3), 1)
-            seconds = sum(seconds_of(partial(torch.mm, square, square)) for _ in range(repeats))
-            rates.append(repeats * 2 * len(square) ** 3 / seconds / 1e9)
-        return max(rates)
 
-    ours, other = in_turn(
-        bench.pick(7, 1), lambda: counter.get_total_flops() / update() / 1e9, best_product
-    )
-    yield Row(
-        "YOLOv3's update at 416 px / the best matrix product", "GFLOP/s", ours, other, at_least=0.8
-    )
+def _best_matrix_rate(bench: Bench, dtype: torch.dtype) -> float:
+    """A prepacked 1×1 convolution is a matrix product. `torch.mm` may use a slower library."""
+    rates = []
+    for channels in bench.pick(_MATRIX_SIDES, [16]):
+        layer = nn.Conv2d(channels, channels, 1, bias=False)
+        prepack([(layer, None)], dtype)
+        rows = torch.randn(1, 32, 64, channels, dtype=dtype).permute(0, 3, 1, 2)
+        layer(rows)
+        # Each size runs about as long, so that no short burst of the clock decides.
+        flops = 2 * rows.numel() * channels
+        repeats = bench.pick(round(_FLOPS_PER_SIZE / flops), 1)
+        seconds = sum(seconds_of(partial(layer, rows)) for _ in range(repeats))
+        rates.append(repeats * flops / seconds / 1e9)
+    return float(max(rates))
 
 
 def saving(bench: Bench) -> Iterator[Row]:
@@ -171,15 +175,3 @@ def resuming(bench: Bench) -> Iterator[Row]:
         partial(one_more_step, str(early), 10),
     )
     yield Row("Resuming for one step: at 10,000 / at 10", "s", ours, other, at_most=1.1)
-
-
-def answering(bench: Bench) -> Iterator[Row]:
-    def mistype() -> float:
-        return run_module(["halfstep", "train", "precison=fp16"], status=2).seconds
-
-    rounds = bench.pick(5, 1)
-    helps, typos = in_turn(
-        rounds, lambda: run_module(["halfstep", "train", "--help"]).seconds, mistype
-    )
-    yield Row("--help / 1.5 s", "s", helps, [1.5] * rounds, at_most=1)
-    yield Row("A mistyped key / 1.5 s", "s", typos, [1.5] * rounds, at_most=1)

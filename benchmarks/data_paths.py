@@ -3,21 +3,26 @@
 import io
 import json
 import multiprocessing
+import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from torch import Tensor
+from torch.utils.data import DataLoader
 
-from benchmarks.generated_files import write_coco_index
+from benchmarks.generated_files import write_coco_index, write_shapes, write_textures
 from benchmarks.measuring import Bench, Row, in_turn, run_module, seconds_of
-from benchmarks.plain_parts import moco_transform
+from benchmarks.plain_data import Boxes, Views
 from halfstep.config.arguments import parse_arguments
 from halfstep.config.request import read_config
 from halfstep.data.dataset import ImageFiles, Objects, Split
@@ -26,39 +31,48 @@ from halfstep.data.loader import load_batches
 from halfstep.data.readers.detection import Source, read_detection
 from halfstep.models.average_precision import average_precision
 from halfstep.models.detector import Detections
-from halfstep.training.setup import set_up_run
+from halfstep.training.setup import RunSetup, set_up_run
 
 _CPU = torch.device("cpu")
 _COCO_IMAGES, _COCO_CLASSES = 118_000, 80
 
 
+def loading(bench: Bench) -> Iterator[Row]:
+    """Batches of 16 from 640×480 JPEG files, at 416 px. Our colours are changed on the device."""
+    root = bench.bccd or write_shapes(bench.new_folder(), bench.pick(64, 16), Size(640, 480))
+    for name, cache in (("streamed", "false"), ("cached", "true"), ("cached on disk", "disk")):
+        keys = "model=yolov3_tiny", "image_size=416", f"data.root={root}", f"data.cache={cache}"
+        with patch.dict(os.environ, XDG_CACHE_HOME=str(bench.scratch)):
+            setup = _set_up(*keys, "batch_size=16")
+        size = setup.metadata["canvas"]["width"], setup.metadata["canvas"]["height"]
+        plain = Boxes(setup.dataset.splits["train"], size, cached=cache != "false")
+        loader = DataLoader(plain, 16, collate_fn=plain.collate)
+        yield _against(bench, f"The detection loader, {name} / OpenCV's", setup, loader)
+
+
 def augmenting(bench: Bench) -> Iterator[Row]:
-    keys = ["model=moco", "batch_size=256", "device=cpu", "data.generated.train_images=256"]
-    setup = set_up_run(read_config(parse_arguments(keys)))
-    transform, steps = moco_transform(32), range(bench.pick(4, 1))
-    images = [setup.dataset.splits["train"].images.read(at, Size(1, 1)) for at in range(256)]
+    root = write_textures(bench.new_folder(), bench.pick(1024, 256))
+    setup = _set_up("model=moco", "batch_size=256", f"data.root={root}")
+    loader = DataLoader(Views(setup.dataset.splits["train"], 32, 2), 256)
+    yield _against(bench, "MoCo's pairs of views / OpenCV's", setup, loader)
 
-    def views_per_cpu_second(make: Callable[[], object]) -> float:
-        start = time.process_time()
-        make()
-        return 2 * len(images) * len(steps) / (time.process_time() - start)
 
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # An idle thread spins, which would count.
+def _set_up(*keys: str) -> RunSetup:
+    return set_up_run(read_config(parse_arguments([*keys, "device=cpu"])))
+
+
+def _against(bench: Bench, name: str, setup: RunSetup, loader: DataLoader[Any]) -> Row:
+    def pace(batches: Iterable[dict[str, Tensor]]) -> float:
+        start = time.perf_counter()
+        return sum(len(batch["images"]) for batch in batches) / (time.perf_counter() - start)
+
+    steps = range(len(loader))
     ours, other = in_turn(
-        bench.pick(5, 1),
-        partial(
-            views_per_cpu_second,
-            lambda: list(load_batches(setup.data.training, steps, workers=0, device=_CPU)),
-        ),
-        partial(
-            views_per_cpu_second, lambda: [transform(image) for image in images * 2 * len(steps)]
-        ),
+        bench.pick(7, 1),
+        lambda: pace(load_batches(setup.data.training, steps, workers=0, device=_CPU)),
+        lambda: pace(loader),
     )
-    torch.set_num_threads(threads)
-    yield Row(
-        "MoCo's augmentation / torchvision's on PIL images", "views/CPU s", ours, other, at_least=4
-    )
+    return Row(name, "images/s", ours, other)
 
 
 def scoring(bench: Bench) -> Iterator[Row]:

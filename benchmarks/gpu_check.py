@@ -12,7 +12,7 @@ from pathlib import Path
 _PYPROJECT = Path(__file__).resolve().parents[1] / "pyproject.toml"
 
 # Each stage's limit in seconds. The tests come first, and the rest are measures.
-_LIMITS = {"guarantees": 300, "yolo": 150, "faster_rcnn": 120, "moco": 60, "compiled": 270}
+_LIMITS = {"guarantees": 300, "yolo": 240, "faster_rcnn": 120, "moco": 60, "compiled": 270}
 _SIMULATION_SLOWDOWN = 12
 
 

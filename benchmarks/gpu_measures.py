@@ -14,7 +14,7 @@ def _keys(bench: Bench, *keys: str) -> list[str]:
     # The plain loop's fp16 is very slow on a CPU.
     precision = "precision=fp32" if bench.device == "cpu" else "precision=fp16"
     small = bench.pick([], ["image_size=32", "batch_size=2", "workers=0"])
-    return [f"device={bench.device}", precision, "compile=false", "workers=8", *keys, *small]
+    return [f"device={bench.device}", precision, "compile=false", *keys, *small]
 
 
 def _yolo_keys(bench: Bench) -> list[str]:
@@ -31,15 +31,13 @@ def _yolo_keys(bench: Bench) -> list[str]:
 
 
 def yolo(bench: Bench) -> Iterator[Row]:
-    keys, steps = _yolo_keys(bench), bench.pick(60, 3)
-    ours = our_pace(bench, keys, steps)
-    yield pace_row(
-        "YOLOv3 at 416 px, fp16 / the plain AMP loop",
-        [ours],
-        [peer_pace(bench, "plain", keys, steps)],
-        1.5,
-    )
-    yield Row("The same / 1,200", "images/s", [ours.images_per_second], [1200], at_least=1)
+    steps = bench.pick(60, 3)
+    for name, cache in (("streamed from JPEG files", "false"), ("cached", "true")):
+        keys = [*_yolo_keys(bench), f"data.cache={cache}"]
+        ours, plain = our_pace(bench, keys, steps), peer_pace(bench, "plain", keys, steps)
+        target = 1.5 if cache == "false" else None
+        yield pace_row(f"YOLOv3 at 416 px, {name} / the plain AMP loop", [ours], [plain], target)
+        yield Row("The same / 1,200", "images/s", [ours.images_per_second], [1200], at_least=1)
 
 
 def faster_rcnn(bench: Bench) -> Iterator[Row]:

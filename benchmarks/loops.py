@@ -16,9 +16,9 @@ from torch.nn.utils import clip_grad_norm_
 from torch.utils.data import DataLoader
 
 import halfstep
+from benchmarks.measuring import WARM_UP_SHARE
 from benchmarks.plain_parts import Parts, build_parts
 
-WARM_UP_SHARE = 0.25  # of the steps, which are not timed
 _LOG_EVERY = 50
 _TRIVIAL_BATCH = 1  # so that only what an update costs is counted, and not what a sample does
 
@@ -39,11 +39,12 @@ def _endless(loader: Any) -> Iterator[Any]:
         yield from loader
 
 
-def plain(parts: Parts, steps: int, half: bool, folder: str) -> None:
+def plain(parts: Parts, steps: int, precision: str, folder: str) -> None:
     device = next(parts.model.parameters()).device
-    scaler = torch.amp.GradScaler(device.type, 1024, enabled=half)
+    scaler = torch.amp.GradScaler(device.type, 1024, enabled=precision == "fp16")
+    dtype = torch.float16 if precision == "fp16" else torch.bfloat16
     for batch in islice(_endless(parts.loader), steps):
-        with torch.autocast(device.type, torch.float16, enabled=half):
+        with torch.autocast(device.type, dtype, enabled=precision != "fp32"):
             loss = parts.loss(
                 {name: each.to(device, non_blocking=True) for name, each in batch.items()}
             )
@@ -57,11 +58,13 @@ def plain(parts: Parts, steps: int, half: bool, folder: str) -> None:
         parts.after_step()
 
 
-def accelerate(parts: Parts, steps: int, half: bool, folder: str) -> None:
+def accelerate(parts: Parts, steps: int, precision: str, folder: str) -> None:
     from accelerate import Accelerator
 
     accelerator = Accelerator(
-        mixed_precision="fp16" if half else "no", log_with="tensorboard", project_dir=folder
+        mixed_precision="no" if precision == "fp32" else precision,
+        log_with="tensorboard",
+        project_dir=folder,
     )
     accelerator.init_trackers("run")
     model, optimizer, loader = accelerator.prepare(parts.model, parts.optimizer, parts.loader)
@@ -79,7 +82,7 @@ def accelerate(parts: Parts, steps: int, half: bool, folder: str) -> None:
             accelerator.log({"loss": loss.item()}, step)
 
 
-def lightning(parts: Parts, steps: int, half: bool, folder: str) -> None:
+def lightning(parts: Parts, steps: int, precision: str, folder: str) -> None:
     import lightning
 
     class Module(lightning.LightningModule):  # type: ignore[misc]
@@ -103,7 +106,7 @@ def lightning(parts: Parts, steps: int, half: bool, folder: str) -> None:
     trainer = lightning.Trainer(
         max_steps=steps,
         devices=1,
-        precision="16-mixed" if half else 32,
+        precision={"fp32": 32, "fp16": "16-mixed", "bf16": "bf16-mixed"}[precision],
         gradient_clip_val=parts.clip_norm,
         log_every_n_steps=_LOG_EVERY,
         default_root_dir=folder,
@@ -160,7 +163,10 @@ def main(loop: str, steps: int, keys: list[str]) -> float:
             )
         else:
             {"plain": plain, "accelerate": accelerate, "lightning": lightning}[loop](
-                parts, steps, "precision=fp16" in keys, folder
+                parts,
+                steps,
+                dict(key.partition("=")[::2] for key in keys).get("precision", "fp32"),
+                folder,
             )
     timed = calls[max(1, int(WARM_UP_SHARE * steps)) :]
     return (timed[-1] - timed[0]) / (len(timed) - 1)

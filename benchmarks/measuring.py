@@ -16,10 +16,13 @@ from typing import Any, NamedTuple
 import torch
 
 from halfstep.engine.device import choose_device, describe_device
+from halfstep.engine.precision import has_native_bf16
 from halfstep.files import write_text
 from halfstep.terminal import table
 
 REPOSITORY = Path(__file__).resolve().parents[1]
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+WARM_UP_SHARE = 0.25  # of a run's steps, which are not timed
 
 
 class Bench(NamedTuple):
@@ -106,6 +109,11 @@ class Finished(NamedTuple):
         return json.loads(self.output.splitlines()[-1])
 
 
+def fast_precisions() -> list[str]:
+    """Those that this CPU has kernels for."""
+    return ["fp32", "bf16"] if has_native_bf16() else ["fp32"]
+
+
 def in_turn(rounds: int, *measures: Callable[[], Any]) -> list[list[Any]]:
     """Each measure's results. Taking turns spreads a machine's drift over all of them."""
     results = [[measure() for measure in measures] for _ in range(rounds)]
@@ -168,5 +176,5 @@ def write_report(rows: Sequence[Row], file: Path, **facts: object) -> str:
     entries = [asdict(row) | {"ratio": median(row.ratios), "is_met": row.is_met} for row in rows]
     file.parent.mkdir(parents=True, exist_ok=True)
     write_text(file, json.dumps({**facts, "rows": entries}, indent=2, ensure_ascii=False))
-    header = ["", "unit", "ours", "other", "ratio", "spread", "peak GiB", "target", ""]
+    header = ["", "unit", "first", "second", "ratio", "spread", "peak GiB", "target", ""]
     return table([header, *(row.cells() for row in rows)], left_aligned=2)

@@ -1,19 +1,23 @@
 """Measure the speed targets on this machine's CPU, and write them as a table and as JSON."""
 
 import argparse
+import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import costs, data_paths, peers
+import torch
+
+from benchmarks import costs, data_paths, latency, peers, time_to_accuracy
 from benchmarks.measuring import Bench, Row, describe_machine, write_report
 
 MEASURES = {
     measure.__name__: measure
     for measure in (
-        *(peers.accuracy, peers.fp32, peers.fp16, peers.overhead, peers.memory),
-        *(costs.updates, costs.limit, costs.saving, costs.resuming, costs.answering),
-        *(data_paths.augmenting, data_paths.scoring, data_paths.indexing),
+        *(time_to_accuracy.accuracy, peers.training, peers.overhead, peers.memory),
+        *(costs.updates, costs.limit, costs.saving, costs.resuming),
+        *(latency.answering, latency.starting, latency.predicting),
+        *(data_paths.loading, data_paths.augmenting, data_paths.scoring, data_paths.indexing),
     )
 }
 
@@ -31,6 +35,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default=Path("outputs/bench.json"))
     options = parser.parse_args(arguments)
     bccd, python = (path and path.absolute() for path in (options.bccd, options.peers_python))
+    os.environ["OMP_NUM_THREADS"] = "1"  # for every side, so that none gains by taking more cores
+    torch.set_num_threads(1)
     machine = describe_machine("cpu")
     rows: list[Row] = []
     for name in options.only:

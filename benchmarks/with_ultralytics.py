@@ -1,61 +1,76 @@
-"""Train Ultralytics' yolov3-tiny until it reaches an AP50, offline. Prints whether it did.
+"""Train Ultralytics' yolov3-tiny offline, until it reaches an AP50 by halfstep's scorer.
 
-python -m benchmarks.with_ultralytics DATA_YAML AP50 SCRATCH_FOLDER
+python -m benchmarks.with_ultralytics DATA_YAML AP50 SEED SCRATCH_FOLDER
+
+Prints each epoch's [CPU seconds, AP50]. The clock stops while it is validated and scored.
 """
 
+import copy
+import json
 import os
 import shutil
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 import torch
 
-TUNED = {
-    "imgsz": 256,
-    "batch": 8,
-    "nbs": 8,
-    "mosaic": 0,
-    "warmup_epochs": 1,
-    "flipud": 0.5,
-    "epochs": 10,
-}
+# The best of the settings tried. `rect` gives it the canvas that halfstep chooses.
+TUNED = {"imgsz": 256, "batch": 8, "nbs": 8, "rect": True, "mosaic": 0, "warmup_epochs": 1}
+TUNED |= {"flipud": 0.5, "epochs": 10}
 
 
-def main(data: str, goal: float, scratch: Path) -> None:
+def _ap50(network: Any, data: str) -> float:
+    """From the same images, boxes, score threshold and number of detections as halfstep's own."""
+    from ultralytics import YOLO
+
+    from halfstep.data.readers.detection import Source, read_detection
+    from halfstep.models.average_precision import MIN_SCORE, average_precision
+    from halfstep.models.detector import Detections
+
+    dataset, predictor = read_detection(Source(data)), YOLO("yolov3-tiny.yaml")
+    predictor.model = copy.deepcopy(network)
+    files = [str(dataset.val.images.path(at)) for at in range(len(dataset.val))]
+    threads = torch.get_num_threads()
+    results = predictor.predict(
+        files, imgsz=TUNED["imgsz"], conf=MIN_SCORE, iou=0.5, max_det=100, verbose=False
+    )
+    torch.set_num_threads(threads)
+    boxes = (each.boxes for each in results)
+    found = {at: Detections(each.xyxy, each.conf, each.cls.long()) for at, each in enumerate(boxes)}
+    return average_precision(dataset.val, dataset.classes, found).metrics["ap50"]
+
+
+def main(data: str, goal: float, seed: int, scratch: Path) -> None:
     threads = torch.get_num_threads()
     os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=str(scratch))
+    import matplotlib
     from ultralytics import YOLO, settings, utils
 
     settings.update(sync=False)
     # Its offline switch does not cover the download of a font.
-    shutil.copy(
-        Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"),
-        utils.USER_CONFIG_DIR / "Arial.ttf",
-    )
+    font = Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf")
+    shutil.copy(font, utils.USER_CONFIG_DIR / "Arial.ttf")
+    curve, paused = [], 0.0
 
-    def leave_once_reached(trainer: Any) -> None:
-        if trainer.metrics["metrics/mAP50(B)"] >= goal:
-            print("\ntrue", flush=True)
+    def score(trainer: Any) -> None:
+        nonlocal paused
+        now = time.process_time()
+        curve.append((now - paused, ap50 := _ap50(trainer.ema.ema, data)))
+        paused += time.process_time() - now
+        print(f"\n{json.dumps(curve)}", flush=True)
+        if ap50 >= goal or len(curve) == TUNED["epochs"]:
             os._exit(0)
 
     model = YOLO("yolov3-tiny.yaml")
-    model.add_callback(
-        "on_train_start", lambda _: torch.set_num_threads(threads)
-    )  # It leaves a core idle.
-    model.add_callback("on_fit_epoch_end", leave_once_reached)
+    model.add_callback("on_train_start", lambda _: torch.set_num_threads(threads))
+    model.add_callback("on_train_epoch_end", score)
+    quiet = dict.fromkeys(("pretrained", "plots", "val", "save"), False)
     model.train(
-        data=data,
-        device="cpu",
-        pretrained=False,
-        cache="ram",
-        plots=False,
-        project=str(scratch),
-        **TUNED,
+        data=data, device="cpu", cache="ram", seed=seed, project=str(scratch), **quiet, **TUNED
     )
-    print("\nfalse")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], float(sys.argv[2]), Path(sys.argv[3]))
+    main(sys.argv[1], float(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4]))

@@ -15,7 +15,7 @@ from tests.support import REPOSITORY
 
 
 @pytest.mark.parametrize(
-    "name", ["fp32", "updates", "limit", "saving", "resuming", "answering", "augmenting", "scoring"]
+    "name", sorted(speed.MEASURES.keys() - {"accuracy", "overhead", "memory", "indexing"})
 )
 @pytest.mark.slow
 def test_a_measure_runs(name, tmp_path, narrow_models):
@@ -24,9 +24,9 @@ def test_a_measure_runs(name, tmp_path, narrow_models):
     assert min(row["ratio"] for row in rows) > 0
 
 
-@pytest.mark.parametrize("family", ["ssd", "moco", "faster_rcnn"])
+@pytest.mark.parametrize("family", ["ssd", "moco", "classifier", "faster_rcnn"])
 def test_the_plain_loop_trains(family, tmp_path, narrow_models):
-    root = (write_textures if family == "moco" else write_shapes)(tmp_path, 12)
+    root = (write_textures if family in ("moco", "classifier") else write_shapes)(tmp_path, 12)
     keys = [*FAMILIES[family], f"data.root={root}", "image_size=64", "batch_size=2", "device=cpu"]
     assert loops.main("plain", 3, [*keys, "model.backbone=resnet18", "model.width=16"]) > 0
 
