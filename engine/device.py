@@ -2,10 +2,13 @@
 
 import ctypes
 import gc
+import math
 import os
 import platform
 import re
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -15,6 +18,7 @@ from halfstep.engine.distributed.processes import is_launched
 from halfstep.engine.guest import borrow_gpu, is_guest
 from halfstep.errors import InputError
 
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's mallopt parameters
 # Only PyTorch's CUDA allocator raises OutOfMemoryError. Other libraries are known by their text.
 _OUT_OF_MEMORY = re.compile(
@@ -60,10 +64,12 @@ def check_enough_gpus(name: str, processes: int) -> None:
 
 
 def usable_cores() -> int:
-    """Count the cores that this process may use, which Slurm or taskset may have limited."""
-    if sys.platform == "linux":
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """Count the cores that this process may use, which Slurm, taskset or Docker may limit."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # There may be no such file, or "max" for no quota.
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores
 
 
 def describe_device(device: torch.device) -> str:

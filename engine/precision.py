@@ -21,9 +21,16 @@ def supports_bf16(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_device_capability(device) >= _AMPERE
 
 
-def choose_precision(name: PrecisionName | Literal["auto"], device: torch.device) -> PrecisionName:
+def has_native_bf16() -> bool:
+    return has_fast_kernels(torch.bfloat16)
+
+
+def choose_precision(
+    name: PrecisionName | Literal["auto"], device: torch.device, *, may_use_cpu_bf16: bool = False
+) -> PrecisionName:
     if device.type != "cuda":
-        return "fp32" if name == "auto" else name
+        fastest: PrecisionName = "bf16" if may_use_cpu_bf16 and has_native_bf16() else "fp32"
+        return fastest if name == "auto" else name
     has_bf16 = supports_bf16(device)
     if name == "bf16" and not has_bf16:
         raise InputError(
@@ -61,7 +68,7 @@ class Precision:
         """Back-propagate `factor` times the loss."""
         # Activation checkpointing repeats parts of the forward pass here, under its own autocast.
         with self._fp32_math(), self._emulation():
-            torch.autograd.backward(loss, torch.full_like(loss, factor))
+            torch.autograd.backward(loss * factor)  # Passing a gradient would import sympy.
 
     def _emulation(self) -> AbstractContextManager[Any]:
         return RoundedProducts(self.dtype) if self.is_emulated else nullcontext()

@@ -101,7 +101,8 @@ def standard_sets(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def private_cache(tmp_path_factory, monkeypatch):
+def same_on_any_machine(tmp_path_factory, monkeypatch):
+    small_models.without_native_bf16(monkeypatch)
     monkeypatch.setattr(
         "halfstep.data.readers.index_cache.cache_folder",
         lambda: tmp_path_factory.getbasetemp() / "cache",

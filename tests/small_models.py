@@ -40,6 +40,12 @@ def narrow_models(patch):
     patch.setattr("halfstep.models.backbones.mobilenet._STAGES", ((8,), (8,), (16, 16), (16,)))
     patch.setattr("halfstep.models.faster_rcnn.model.PYRAMID_CHANNELS", 8)
     patch.setattr("halfstep.models.faster_rcnn.regions._HIDDEN_WIDTH", 16)
+    without_native_bf16(patch)
+
+
+def without_native_bf16(patch):
+    """Make `precision=auto` fp32 on every CPU, so that a test's tolerances hold on all of them."""
+    patch.setattr("halfstep.engine.precision.has_native_bf16", lambda: False)
 
 
 # The keys that choose each family, small.

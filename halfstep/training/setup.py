@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from halfstep.config.models import BUILT_IN_MODELS
 from halfstep.config.resolve import ResolvedConfig, resolve_recipe, total_steps
 from halfstep.config.schema import TrainConfig
 from halfstep.config.validation import validate, with_defaults, with_values
@@ -23,7 +24,8 @@ from halfstep.tasks.initial_weights import read_initial_weights, resolve_backbon
 from halfstep.tasks.published_weights import pretraining_hint
 from halfstep.tasks.trained_images import continue_split
 
-_MAX_WORKERS = 8
+# Each worker holds two batches in shared memory, so there are no more than can be of use.
+_MAX_WORKERS, _MAX_DECODING_WORKERS = 8, 32
 _MIN_STEPS_TO_COMPILE = 20_000  # an estimate of where minutes of compiling are repaid
 
 
@@ -90,7 +92,9 @@ def set_up_run(
 def _set_up_hardware(config: TrainConfig) -> TrainConfig:
     device = choose_device(own_device_name(config.device))
     set_up_device(device, deterministic=config.deterministic)
-    precision = choose_precision(config.precision.name, device)
+    # A user's own model may hold layers that a CPU's autocast breaks or slows down.
+    is_built_in = config.model.name in BUILT_IN_MODELS
+    precision = choose_precision(config.precision.name, device, may_use_cpu_bf16=is_built_in)
     return with_values(config, {"device": str(device), "precision.name": precision})
 
 
@@ -102,5 +106,6 @@ def _resolve_speed(config: TrainConfig, task: Task[Any, Any], samples: int) -> T
         pays = is_on_gpu and is_long and task.has_static_shapes(config)
         config = with_values(config, {"compile": pays})
     cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", config.devices))
-    workers = min(_MAX_WORKERS, max(0, cores - 1)) if task.needs_workers(config) else 0
+    most = _MAX_WORKERS if config.data.cache else _MAX_DECODING_WORKERS
+    workers = min(most, max(0, cores - 1)) if task.needs_workers(config) else 0
     return with_defaults(config, {"workers": workers if is_on_gpu else 0})

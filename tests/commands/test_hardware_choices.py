@@ -11,7 +11,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from halfstep import load
 from halfstep.config.arguments import parse_arguments
+from halfstep.config.fit_request import read_fit_request
 from halfstep.config.request import read_request
 from halfstep.engine.contract import Evaluation
 from halfstep.engine.device import choose_device
@@ -21,7 +23,7 @@ from halfstep.tasks import task_for
 from halfstep.training.setup import _resolve_speed, _set_up_hardware
 from tests.several_processes import in_processes
 from tests.simulated_cuda import install, skip_if_unsupported
-from tests.support import REPOSITORY, TINY_RUN
+from tests.support import REPOSITORY, SMALLEST_RUN, TINY_RUN, checkpoint_of
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs CPU affinity or bash")
 
@@ -53,11 +55,41 @@ def test_gpus_beyond_the_last_are_refused(four_gpus, halfstep):
 
 
 @linux_only
-def test_workers_are_counted_from_the_cores_that_the_job_may_use(monkeypatch):
+def test_workers_are_counted_from_the_cores_that_the_job_may_use(monkeypatch, tmp_path):
     monkeypatch.setattr("os.cpu_count", lambda: 128)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {4, 5, 6})
-    config = config_of("device=cuda", "compile=false")
-    assert _resolve_speed(config, task_for(config), 11).workers == 2
+    quota = tmp_path / "cpu.max"
+    monkeypatch.setattr("halfstep.engine.device._CPU_QUOTA", quota)
+
+    def workers(*keys):
+        config = config_of("device=cuda", "compile=false", *keys)
+        return _resolve_speed(config, task_for(config), 11).workers
+
+    assert workers() == 2
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(24)))
+    quota.write_text("max 100000\n")
+    assert (workers("data.cache=false"), workers("data.cache=true")) == (23, 8)
+    quota.write_text("350000 100000\n")
+    assert workers("data.cache=false") == 3
+
+
+def test_native_bf16_is_chosen_only_for_training_built_in_models(halfstep, monkeypatch):
+    halfstep.train("stop_after=1", "run_dir=before")
+    monkeypatch.setattr("halfstep.engine.precision.has_native_bf16", lambda: True)
+    halfstep.train("stop_after=1", "run_dir=run")
+    halfstep.resume("before", "stop_after=2")
+    assert checkpoint_of("run")["config"]["precision"]["name"] == "bf16"
+    assert checkpoint_of("before")["config"]["precision"]["name"] == "fp32"
+    assert load("run", "device=cpu")._loaded.precision.name == "fp32"
+    own = read_fit_request(parse_arguments(["device=cpu"])).new_run
+    assert _set_up_hardware(own).precision.name == "fp32"
+
+
+def test_training_a_built_in_model_starts_without_the_slow_imports(tmp_path):
+    slow = ["torchvision", "torch._dynamo", "sympy", "matplotlib", "timm"]
+    keys = [*SMALLEST_RUN, f"run_dir={tmp_path}"]
+    code = f"import sys, halfstep; halfstep.train(*{keys}); print(sys.modules.keys() & {slow})"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("set()\n")
 
 
 SCORES = Evaluation({"top1": 0.5}, {})
