@@ -51,7 +51,8 @@ def resnet_settings(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     )
     found = depths, "layer1.0.conv3.weight" in shapes, 64 * inner[0]
     for name, design in RESNETS.items():
-        if found == (design.depths, design.block.expansion > 1, design.inner_width * stem[0]):
+        is_bottleneck = design.inner_width is not None
+        if found == (design.depths, is_bottleneck, (design.inner_width or 64) * stem[0]):
             stem_name = "small" if stem[-1] == 3 else "standard"
             return {"backbone": name, "width": stem[0], "stem": stem_name}
     return {}
