@@ -125,7 +125,8 @@ def fail_with_a_stand_in_for_nccl():
 
 def test_no_process_enters_a_gpu_collective_that_another_will_not(halfstep):
     first, second = in_processes(2, fail_with_a_stand_in_for_nccl)
-    expected = ["reduce", "reduce", "first update", "reduce", "reduce", "abort, after printing"]
+    an_update = ["reduce", "reduce"]  # the gradients, and all else
+    expected = ["reduce", "reduce", "first update", *2 * an_update, "abort, after printing"]
     assert first == second == expected
     assert checkpoint_of("run")["step"] == 2
 

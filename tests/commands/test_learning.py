@@ -42,7 +42,7 @@ def test_moco(halfstep):
         *("model.key_momentum=0.9", "model.temperature=0.2", "image_size=32", "batch_size=64"),
         *("data.generated.train_images=960", "data.generated.val_images=180"),
         *("data.augment.jitter=1", "data.augment.contrast=0.6", "data.augment.grey=1"),
-        *("optimizer=adamw", "optimizer.lr=0.005", "epochs=9", "evaluate_every_epochs=9"),
+        *("optimizer=adamw", "optimizer.lr=0.005", "epochs=18", "evaluate_every_epochs=18"),
         "run_dir=run",
     )
-    assert scores("knn_top1")[0] < 0.33 < 0.42 < scores("knn_top1")[-1]  # about 0.23 and 0.56
+    assert scores("knn_top1")[0] < 0.3 < 0.36 < scores("knn_top1")[-1]  # 0.23; then 0.42 to 0.62

@@ -91,7 +91,7 @@ hydra:
 
 def test_a_grid_in_a_file_is_killed_repeated_and_edited(halfstep, sweep):
     write_files({"conf/experiment/grid.yaml": GRID % 0.01})
-    keys = ("experiment=grid", "epochs=2")
+    keys = ("experiment=grid", "epochs=2", "precision=fp32")  # also in the real process
     kill_at_second_step("grid", "*", *keys)
     (killed,) = Path("grid").glob("*/")
     assert summary_of(killed)["status"] == "running"
