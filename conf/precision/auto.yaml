@@ -1,4 +1,5 @@
-# bf16 on a GPU that has it, else fp16; fp32 on a CPU.
+# bf16 on a GPU that has it, else fp16.
+# On a CPU, bf16 for a built-in model if it is native, else fp32.
 name: auto
 keep_fp32: []
 tf32: false
