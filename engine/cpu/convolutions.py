@@ -56,7 +56,8 @@ def _convolve(
     if is_pointwise and stride != (1, 1) and channels < WIDEST_VECTOR:
         # oneDNN corrupts memory in a strided 1×1 convolution with so few input channels.
         input, stride = input[..., :: stride[0], :: stride[1]], (1, 1)
-    if is_pointwise and stride == (1, 1) and torch.is_grad_enabled():
+    is_eager_training = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    if is_pointwise and stride == (1, 1) and is_eager_training:
         # On one thread torch keeps small batches of these from oneDNN, whose kernels are faster,
         # unless they are dilated. A 1×1 kernel is the same at any dilation. Evaluation is left
         # alone, so that a saved model's scores stay the same to the last digit.

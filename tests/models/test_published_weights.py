@@ -116,7 +116,8 @@ def test_torchvisions_91_rows_are_mapped_to_class_names(halfstep, server, monkey
     write_voc("voc", ["emu", "toothbrush"], count=5)
     assert predictor.predict(["voc/JPEGImages/img0.jpg"], min_score=0)[0]
     # The published file was trained without an epsilon.
-    found = predictor._loaded.model.backbone.body.bn1(torch.ones(1, 4, 1, 1))
+    norm = predictor._loaded.model.backbone.body.bn1
+    found = type(norm).forward(norm, torch.ones(1, 4, 1, 1))  # Its own `forward` is folded away.
     torch.testing.assert_close(found, torch.full_like(found, 1e-5**-0.5))
 
     frozen = "freeze.stages=[{parts: [roi_heads]}]"
