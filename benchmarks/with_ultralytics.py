@@ -17,8 +17,8 @@ from typing import Any
 import torch
 
 # The best of the settings tried. `rect` gives it the canvas that halfstep chooses.
-TUNED = {"imgsz": 256, "batch": 8, "nbs": 8, "rect": True, "mosaic": 0, "warmup_epochs": 1}
-TUNED |= {"flipud": 0.5, "epochs": 10}
+TUNED: dict[str, float] = {"imgsz": 256, "batch": 8, "nbs": 8, "rect": True, "mosaic": 0}
+TUNED |= {"warmup_epochs": 1, "flipud": 0.5, "epochs": 10}
 
 
 def _ap50(network: Any, data: str) -> float:

@@ -59,7 +59,7 @@ def draw_labels(
         obstacles[len(boxes) + at] = best
         draw.rectangle(best, fill=_class_colour(label.class_id))
         for word, left in zip(words, (0, words[0].width), strict=True):
-            draw.bitmap((best[0] + 2 + left, best[1]), word, fill="black")
+            draw.bitmap((int(best[0]) + 2 + left, int(best[1])), word, fill="black")
     return image
 
 

@@ -53,10 +53,10 @@ def pool_on_gpu(
         return torch.cat(parts).index_select(0, order.argsort())
 
     # Every level gets every RoI. Those of other levels lie off its map, where they pool zeros.
-    pooled = None
+    pooled: Tensor | None = None
     for level, octave, mask in zip(levels, octaves, is_own, strict=True):
         placed = torch.cat([images, rois.where(mask[:, None], _OFF_THE_MAP)], dim=1)
-        part = roi_align(level, placed, POOLED_SIDE, 2.0**-octave, _SAMPLING_RATIO)
+        part: Tensor = roi_align(level, placed, POOLED_SIDE, 2.0**-octave, _SAMPLING_RATIO)
         pooled = part if pooled is None else pooled.add_(part)
     assert pooled is not None
     return pooled
