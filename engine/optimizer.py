@@ -1,6 +1,6 @@
 """SGD and AdamW on fused kernels, with learning rates that depend only on the step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -81,17 +81,21 @@ class Optimizer:
             states = [self._state[weight] for weight in weights]
             if not weights:
                 continue
+            weights, gradients = _in_memory_order(weights), _in_memory_order(gradients)
             lr = rates[group]
             decay = settings.weight_decay if group.weight_decay is None else group.weight_decay
             options: dict[str, Any] = {"weight_decay": decay, "maximize": False, "fused": True}
             if settings.name == "sgd":
-                momenta: list[Tensor | None] = [state["momentum_buffer"] for state in states]
+                momenta: list[Tensor | None] = [
+                    *_in_memory_order(s["momentum_buffer"] for s in states)
+                ]
                 nesterov = settings.nesterov and settings.momentum > 0
                 options |= {"momentum": settings.momentum, "dampening": 0, "nesterov": nesterov}
                 sgd(weights, gradients, momenta, lr=lr, **options)
             else:
                 means, squares, counts = (
-                    [state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step")
+                    _in_memory_order(state[key] for state in states)
+                    for key in ("exp_avg", "exp_avg_sq", "step")
                 )
                 options |= {"beta1": settings.momentum, "beta2": settings.beta2, "amsgrad": False}
                 options |= {"eps": settings.eps}
@@ -108,3 +112,13 @@ class Optimizer:
             # Copy in place, since fused kernels need the state in its weight's memory format.
             for key, tensor in self._state[weight].items():
                 tensor.copy_(saved[key])
+
+
+def _in_memory_order(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """View channels-last kernels as contiguous, since a CPU's fused step first copies the rest."""
+    return [
+        each.permute(0, 2, 3, 1)
+        if each.is_cpu and each.ndim == 4 and not each.is_contiguous()
+        else each
+        for each in tensors
+    ]
