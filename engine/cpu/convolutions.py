@@ -1,4 +1,4 @@
-"""Workarounds for bugs in oneDNN's channels-last convolutions."""
+"""Workarounds for bugs and slow paths in oneDNN's channels-last convolutions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from halfstep.engine.cpu.half import has_fast_kernels
 from halfstep.engine.cpu.weight_gradients import conv2d
 from halfstep.engine.mixins import mix_in
 
@@ -52,11 +53,15 @@ def _convolve(
     _, channels, height, width = weight.shape
     stride, dilation = _pair(stride), _pair(dilation)
     padding = padding if padding == "same" else _pair(0 if padding == "valid" else padding)
+    is_eager_training = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    is_same_3x3 = (height, width, padding, dilation) == (3, 3, (1, 1), (1, 1))
+    if is_same_3x3 and input.shape[-2:] == (1, 1) and is_eager_training:
+        # Eight of the nine taps would see only padding, as in a ResNet's last stage at 32 px.
+        weight, height, width, stride, padding = weight[..., 1:2, 1:2], 1, 1, (1, 1), (0, 0)
     is_pointwise = (height, width) == (1, 1) and padding == (0, 0)
     if is_pointwise and stride != (1, 1) and channels < WIDEST_VECTOR:
         # oneDNN corrupts memory in a strided 1×1 convolution with so few input channels.
         input, stride = input[..., :: stride[0], :: stride[1]], (1, 1)
-    is_eager_training = torch.is_grad_enabled() and not torch.compiler.is_compiling()
     if is_pointwise and stride == (1, 1) and is_eager_training:
         # On one thread torch keeps small batches of these from oneDNN, whose kernels are faster,
         # unless they are dilated. A 1×1 kernel is the same at any dilation. Evaluation is left
@@ -70,7 +75,8 @@ def _convolve(
             rows, columns = 2 * padding[0], 2 * padding[1]
         margins = (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2)
         input, padding = F.pad(input, margins), (0, 0)
-    convolve = F.conv2d if is_half else conv2d
+    is_emulated = is_half and not has_fast_kernels(torch.get_autocast_dtype("cpu"))
+    convolve = F.conv2d if is_emulated else conv2d  # The emulation calls `conv2d` itself, in fp32.
     return convolve(input, weight, bias, stride, padding, dilation, groups)
 
 

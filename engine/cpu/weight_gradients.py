@@ -10,26 +10,36 @@ _PATCH_VALUES_AT_ONCE = 2**20
 # On AVX2, oneDNN computes weight gradients at half the speed of a matrix product, or less.
 _HAS_SLOW_WEIGHT_GRADIENTS = torch.backends.cpu.get_cpu_capability() == "AVX2"
 _WIDE_LAYER, _LARGE_MAP = 128, 128 * 128  # in output channels, and in pixels
+# On AVX-512 that holds only for a kernel that outgrows the cache, on a map too small to repay it.
+_HUGE_KERNEL, _SMALL_MAP = 2**21, 16 * 16  # in weights, and in output pixels
 
 
 def conv2d(*args: Any, **kwargs: Any) -> Tensor:
-    """Replaces `F.conv2d` outside autocast, using the matrix product wherever it is faster."""
-    if not _HAS_SLOW_WEIGHT_GRADIENTS or torch.compiler.is_compiling():
+    """Replaces `F.conv2d` on a CPU, using the matrix product wherever it is faster."""
+    if torch.compiler.is_compiling():
         return F.conv2d(*args, **kwargs)
     match args:  # Only convolutions with numeric padding, no dilation and one group qualify.
-        case (Tensor() as images, Tensor() as kernel, _, (_, _), (int(), int()), (1, 1), 1):
-            if _matmul_is_faster(images, kernel):
-                output: Tensor = _MatmulWeightGradient.apply(images, kernel, *args[2:5])
+        case (Tensor() as images, Tensor() as kernel, _, (a, b), (int(), int()), (1, 1), 1):
+            if _matmul_is_faster(images, kernel, a * b):
+                operands = args[:3]
+                if torch.is_autocast_enabled("cpu"):  # It casts nothing for a custom backward.
+                    half = torch.get_autocast_dtype("cpu")
+                    operands = tuple(each if each is None else each.to(half) for each in operands)
+                output: Tensor = _MatmulWeightGradient.apply(*operands, *args[3:5])
                 return output
     return F.conv2d(*args, **kwargs)
 
 
-def _matmul_is_faster(images: Tensor, kernel: Tensor) -> bool:
+def _matmul_is_faster(images: Tensor, kernel: Tensor, stride_area: int) -> bool:
     needs_gradient = kernel.requires_grad and torch.is_grad_enabled()
     if not (needs_gradient and images.is_cpu and images.ndim == 4):
         return False
-    min_channels = _WIDE_LAYER // (2 if images.shape[2] * images.shape[3] >= _LARGE_MAP else 1)
-    return len(kernel) >= min_channels and kernel.shape[2] > 1 and images.numel() > 0
+    pixels = images.shape[2] * images.shape[3]
+    if kernel.shape[2] == 1 or images.numel() == 0:
+        return False
+    if _HAS_SLOW_WEIGHT_GRADIENTS:
+        return len(kernel) >= _WIDE_LAYER // (2 if pixels >= _LARGE_MAP else 1)
+    return kernel.numel() >= _HUGE_KERNEL and pixels / stride_area < _SMALL_MAP
 
 
 class _MatmulWeightGradient(torch.autograd.Function):
@@ -54,7 +64,9 @@ class _MatmulWeightGradient(torch.autograd.Function):
         padded = F.pad(images.permute(0, 2, 3, 1), (0, 0, *[padding[1]] * 2, *[padding[0]] * 2))
         # A view of shape (N, rows, columns, height, width, inputs), copied one piece at a time.
         patches = padded.unfold(1, height, stride[0]).unfold(2, width, stride[1]).movedim(3, 5)
-        rows = max(1, _PATCH_VALUES_AT_ONCE // patches[0, 0].numel())
+        # A total in half precision would be rounded after every piece, so it takes only one.
+        at_once = _PATCH_VALUES_AT_ONCE if kernel.itemsize > 2 else patches.numel()
+        rows = max(1, at_once // patches[0, 0].numel())
         samples = max(1, rows // patches.shape[1])
         pieces = (
             [piece for group in whole.split(samples) for piece in group.split(rows, dim=1)]

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from halfstep.engine.cpu import weight_gradients
+from halfstep.engine.cpu.half import has_fast_kernels
 from halfstep.engine.device import to_device
 from halfstep.engine.precision import Precision
 from tests.support import relative_error
@@ -30,6 +31,24 @@ def test_gradients_equal_pytorchs(monkeypatch, precision, at_once, size, stride,
     for pair in zip(found, expected, strict=True):
         assert relative_error(pair[:1], pair[1:]) < (1e-5 if precision == "fp32" else 2e-3)
     assert precision == "fp16" or ("MatmulWeightGradient" in output.grad_fn.name()) == (size != 1)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 5e-3)])
+def test_a_huge_kernels_gradients_on_a_small_map(monkeypatch, precision, tolerance):
+    monkeypatch.setattr(weight_gradients, "_HAS_SLOW_WEIGHT_GRADIENTS", False)
+    monkeypatch.setattr(weight_gradients, "_PATCH_VALUES_AT_ONCE", 1)
+    torch.manual_seed(0)
+    ours = nn.Conv2d(512, 512, 3, padding=1)
+    theirs, images = copy.deepcopy(ours), torch.randn(8, 512, 4, 4, requires_grad=True)
+    to_device(ours, torch.device("cpu"))
+    with Precision(precision, torch.device("cpu")).autocast():
+        output = ours(images)
+    found = torch.autograd.grad(output.float().square().sum(), [images, *ours.parameters()])
+    expected = torch.autograd.grad(theirs(images).square().sum(), [images, *theirs.parameters()])
+    for pair in zip(found, expected, strict=True):
+        assert relative_error(pair[:1], pair[1:]) < tolerance
+    is_emulated = precision == "bf16" and not has_fast_kernels(torch.bfloat16)
+    assert is_emulated or "MatmulWeightGradient" in output.grad_fn.name()
 
 
 def test_a_gradient_penalty_still_works(monkeypatch):
