@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from benchmarks.generated_files import write_yolo
-from benchmarks.measuring import OFFLINE, Bench, Row, run_module
+from benchmarks.measuring import OFFLINE, Bench, Row, fast_precisions, run_module
 from halfstep.data.readers.detection import Source, read_detection
 
 _GOALS = (0.55, 0.75)
@@ -19,11 +19,13 @@ def accuracy(bench: Bench) -> Iterator[Row]:
         return
     data = write_yolo(read_detection(Source(str(bench.bccd))), bench.new_folder()) / "data.yaml"
     callback = f"+callbacks.clock={{_target_:benchmarks.hooks.UntilReached,goal:{max(_GOALS)}}}"
+    precision = fast_precisions()[-1]  # as `precision=auto` chooses
     ours, theirs = [], []
     for seed in _SEEDS:
         keys = *_KEYS, f"data.root={data}", f"seed={seed}", f"run_dir={bench.new_folder()}"
         ours.append(run_module(["halfstep", "train", *keys, callback]).answer)
-        peer = ["benchmarks.with_ultralytics", data, max(_GOALS), seed, bench.new_folder()]
+        peer = ["benchmarks.with_ultralytics", data, max(_GOALS), seed, precision]
+        peer.append(bench.new_folder())
         theirs.append(run_module(peer, bench.peers_python, OFFLINE).answer)
         print(f"Seed {seed}: halfstep {ours[-1]}, Ultralytics {theirs[-1]}", flush=True)
     for goal in _GOALS:

@@ -1,6 +1,6 @@
 """Train Ultralytics' yolov3-tiny offline, until it reaches an AP50 by halfstep's scorer.
 
-python -m benchmarks.with_ultralytics DATA_YAML AP50 SEED SCRATCH_FOLDER
+python -m benchmarks.with_ultralytics DATA_YAML AP50 SEED PRECISION SCRATCH_FOLDER
 
 Prints each epoch's [CPU seconds, AP50]. The clock stops while it is validated and scored.
 """
@@ -11,14 +11,16 @@ import os
 import shutil
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
-# The best of the settings tried. `rect` gives it the canvas that halfstep chooses.
+# For a short run on a small dataset. `rect` gives it the canvas that halfstep chooses.
 TUNED: dict[str, float] = {"imgsz": 256, "batch": 8, "nbs": 8, "rect": True, "mosaic": 0}
-TUNED |= {"warmup_epochs": 1, "flipud": 0.5, "epochs": 10}
+TUNED |= {"warmup_epochs": 1, "flipud": 0.5, "epochs": 30}
 
 
 def _ap50(network: Any, data: str) -> float:
@@ -42,7 +44,7 @@ def _ap50(network: Any, data: str) -> float:
     return average_precision(dataset.val, dataset.classes, found).metrics["ap50"]
 
 
-def main(data: str, goal: float, seed: int, scratch: Path) -> None:
+def main(data: str, goal: float, seed: int, precision: str, scratch: Path) -> None:
     threads = torch.get_num_threads()
     os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=str(scratch))
     import matplotlib
@@ -63,14 +65,20 @@ def main(data: str, goal: float, seed: int, scratch: Path) -> None:
         if ap50 >= goal or len(curve) == TUNED["epochs"]:
             os._exit(0)
 
+    def match_halfstep(trainer: Any) -> None:
+        torch.set_num_threads(threads)
+        trainer.model.to(memory_format=torch.channels_last)  # Its own setting is only for CUDA.
+
     model = YOLO("yolov3-tiny.yaml")
-    model.add_callback("on_train_start", lambda _: torch.set_num_threads(threads))
+    model.add_callback("on_train_start", match_halfstep)
     model.add_callback("on_train_epoch_end", score)
     quiet = dict.fromkeys(("pretrained", "plots", "val", "save"), False)
-    model.train(
-        data=data, device="cpu", cache="ram", seed=seed, project=str(scratch), **quiet, **TUNED
-    )
+    machine = {"device": "cpu", "cache": "ram", "amp": False}
+    # It refuses bf16 on a CPU, so its passes get PyTorch's autocast from here.
+    autocast = partial(torch.autocast, "cpu", enabled=precision == "bf16")
+    with patch("ultralytics.engine.trainer.autocast", lambda *_, **__: autocast()):
+        model.train(data=data, seed=seed, project=str(scratch), **machine, **quiet, **TUNED)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], float(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4]))
+    main(sys.argv[1], float(sys.argv[2]), int(sys.argv[3]), sys.argv[4], Path(sys.argv[5]))
