@@ -119,7 +119,7 @@ class YoloBase(DetectorBase):
     loss: Literal["ciou", "darknet"] = "ciou"
     """YOLO: ciou, which converges sooner, or darknet for the original loss."""
     box_voting: bool | None = False
-    """YOLO: average each box with those that NMS would merge it with. Null: on a model.backbone."""
+    """YOLO: average nearly equal boxes, and score lone ones lower. Null: on a model.backbone."""
     multi_scale: bool = False
     """YOLO: draw a new size every 10 steps, from 0.7 to 1.4 times image_size."""
     names: Text | None = None

@@ -130,7 +130,7 @@ class Yolo(Detector):
         boxes = torch.cat([head.boxes().flatten(1, 2) for head in outputs], dim=1)
         scores = torch.cat([head.scores().flatten(1, 2) for head in outputs], dim=1)
         if self.box_voting:
-            boxes = vote(boxes, scores, self.nms_iou)
+            boxes, scores = vote(boxes, scores)
         return boxes[:, :, None], scores
 
     def parts(self) -> dict[str, list[str]]:

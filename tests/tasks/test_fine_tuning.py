@@ -80,13 +80,23 @@ def test_boxes_vote_within_their_object_and_class_and_in_fp32():
     left, right, far = [1000, 0, 1100, 100], [1010, 0, 1110, 100], [0, 0, 100, 100]
     boxes = torch.tensor([[left, right, far, right, left]]).float()
     scores = torch.tensor([[[0.9, 0], [0.6, 0], [0.8, 0], [0, 0.9], [0, 0]]])
-    own, other = 0.9 * (1 - 0.5), 0.6 * (90 / 110 - 0.5)  # score × IoU above the threshold
+    own, other = 0.9, 0.6 * (90 / 110 - 0.7) / 0.3  # score × IoU above the threshold
     with torch.autocast("cpu", torch.bfloat16):
-        shifts = (vote(boxes, scores, 0.5) - boxes)[0]
+        moved, rescored = vote(boxes, scores)
+    shifts = (moved - boxes)[0]
     shift = 10 * other / (own + other)
     assert shifts[0].tolist() == pytest.approx([shift, 0, shift, 0], abs=1e-3)
     assert shifts[1, 0] < -shift
     assert not shifts[2:].any()
+    assert rescored[0, 0].tolist() == pytest.approx([0.9 * ((own + other) / own / 10) ** 0.5, 0])
+    assert rescored[0, 2].tolist() == pytest.approx([0.8 * 0.1**0.5, 0])
+
+
+def test_voting_spares_boxes_that_agree_and_the_objects_of_a_crowded_image():
+    scores = torch.cat([torch.full((1, 10, 1), 0.9), torch.zeros(1, 1, 1)], dim=1)
+    assert torch.allclose(vote(torch.tensor([0.0, 0, 9, 9]).repeat(1, 11, 1), scores)[1], scores)
+    apart = torch.tensor([0.0, 0, 9, 9]) + 10 * torch.arange(600)[None, :, None]
+    assert vote(apart, torch.linspace(0.8, 0.9, 600)[None, :, None])[1].min() >= 0.8
 
 
 def test_onnx_holds_box_voting_and_darknets_format_refuses_it(halfstep):
