@@ -77,7 +77,9 @@ def test_keys_are_shuffled_across_the_splits():
 
 
 @pytest.mark.parametrize(("samples", "splits"), [(8, 4), (6, 3), (7, 1), (4, 2)])
-def test_split_batch_norm_equals_separate_norms(samples, splits):
+@pytest.mark.parametrize("way", ["_one_by_one", "_side_by_side"])
+def test_split_batch_norm_equals_separate_norms(monkeypatch, way, samples, splits):
+    monkeypatch.setattr(SplitBatchNorm, "_one_by_one", getattr(SplitBatchNorm, way))
     features = torch.randn(samples, 3, 2, 5).contiguous(memory_format=torch.channels_last)
     split, separate = SplitBatchNorm(3, splits=4), [nn.BatchNorm2d(3) for _ in range(splits)]
     expected = torch.cat(
