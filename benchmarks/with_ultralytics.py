@@ -50,7 +50,7 @@ def main(data: str, goal: float, seed: int, precision: str, scratch: Path) -> No
     import matplotlib
     from ultralytics import YOLO, settings, utils
 
-    settings.update(sync=False)
+    settings.update(sync=False, mlflow=False)  # It logs to MLflow wherever that is installed.
     # Its offline switch does not cover the download of a font.
     font = Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf")
     shutil.copy(font, utils.USER_CONFIG_DIR / "Arial.ttf")
