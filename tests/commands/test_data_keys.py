@@ -42,8 +42,8 @@ def test_the_pixel_range_is_saved_and_used_by_predict_load_and_export(halfstep):
     halfstep("export", "weights=run", "format=safetensors", "out=a.safetensors")
     [[found]] = api.load("a.safetensors").predict([Image.fromarray(dim)])
     [[other]] = api.load("a.safetensors", "data.pixel_range=255").predict(["deep.png"])
-    assert found.score == pytest.approx(plain, abs=1e-7)
-    assert other.score != pytest.approx(plain, abs=1e-7)
+    assert found.score == pytest.approx(plain, abs=1e-6)  # Batch sizes round differently.
+    assert other.score != pytest.approx(plain, abs=1e-6)
     halfstep("export", "weights=run", "format=onnx", "out=a.onnx")
     metadata = {each.key: json.loads(each.value) for each in onnx.load("a.onnx").metadata_props}
     assert metadata["preprocessing"]["pixel_range"] == [0, 4095]

@@ -33,7 +33,7 @@ def split(tmp_path):
 
 
 def batches_of(split, settings=EVERYTHING, resize="letterbox", batch_size=3):
-    images = FittedImages(split.images, split.sizes, Canvas(96, 64, resize))
+    images = FittedImages(split.images, split.sizes, Canvas(96, 64, resize), for_training=True)
     return TrainingBatches(Augmenter(split, images, settings), Order(len(split), batch_size, 0))
 
 

@@ -36,7 +36,7 @@ def ellipses(tmp_path):
     objects = Objects(np.float32([[40, 20, 76, 38]]), np.zeros(1, np.int64), np.zeros(1, np.uint8))
     files = ImageFiles.of([tmp_path / "ellipse.png"] * 4, [0] * 4)
     split = Split.gather(files, [image.size] * 4, [objects] * 4)
-    images = FittedImages(split.images, split.sizes, Canvas(96, 96, "letterbox"))
+    images = FittedImages(split.images, split.sizes, Canvas(96, 96, "letterbox"), for_training=True)
     return lambda **keys: TrainingBatches(
         Augmenter(split, images, Augmentation(**keys)), Order(4, 2, 0), epochs=5
     )

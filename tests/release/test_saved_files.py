@@ -58,7 +58,9 @@ def assert_same_scores(scores, expected):
     assert expected["metrics"]
     metrics = {name: scores["metrics"].get(name) for name in expected["metrics"]}
     assert metrics == pytest.approx(expected["metrics"])
-    assert scores["predictions"] == [pytest.approx(each) for each in expected["predictions"]]
+    # Batch norm is folded into the convolutions to predict, which changes fp32's last digits.
+    close = [pytest.approx(each, rel=1e-5, abs=1e-4) for each in expected["predictions"]]
+    assert scores["predictions"] == close
 
 
 @pytest.mark.parametrize("name", scenarios.RUNS)
