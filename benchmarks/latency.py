@@ -1,6 +1,8 @@
 """What a user waits for: an answer, the first update, a prediction and its picture."""
 
+import io
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from functools import partial
 
 import numpy as np
@@ -47,7 +49,8 @@ def starting(bench: Bench) -> Iterator[Row]:
 def predicting(bench: Bench) -> Iterator[Row]:
     run, rng = bench.new_folder(), np.random.default_rng(0)
     size = f"image_size={bench.pick(256, 32)}"
-    run_module(["halfstep", "train", *_SMALL_RUN, size, "stop_after=1", f"run_dir={run}"])
+    with redirect_stdout(io.StringIO()):
+        halfstep.train(*_SMALL_RUN, size, "stop_after=1", f"run_dir={run}")
     typed = parse_arguments([f"weights={run}", "device=cpu"])
     plain = Predictor(load_model(*read_tool_config(typed, UsesModel)))
     image = Image.fromarray(rng.integers(256, size=(480, 640, 3), dtype=np.uint8))
