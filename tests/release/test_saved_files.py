@@ -50,17 +50,23 @@ def assert_same_finish(run, expected):
     # The rows hold the validation loss, which would show another held-out split.
     for row, released_row in zip(rows_of(run), rows_of(expected), strict=True):
         if not (is_drawn_anew and row["step"] > STOP_STEP):
-            found = {name: row.get(name) for name in released_row}
-            assert found == pytest.approx(released_row, rel=1e-4, abs=1e-3)
+            assert row.keys() >= released_row.keys()
+            # An untrained detector's scores nearly tie, so rounding in an update can reorder them
+            # and move its AP. `assert_same_scores` compares AP, on equal weights.
+            names = [name for name in released_row if not name.startswith("val_ap")]
+            found, released = ({name: each[name] for name in names} for each in (row, released_row))
+            assert found == pytest.approx(released, rel=1e-4, abs=1e-3)
 
 
 def assert_same_scores(scores, expected):
     assert expected["metrics"]
     metrics = {name: scores["metrics"].get(name) for name in expected["metrics"]}
     assert metrics == pytest.approx(expected["metrics"])
-    # Batch norm is folded into the convolutions to predict, which changes fp32's last digits.
-    close = [pytest.approx(each, rel=1e-5, abs=1e-4) for each in expected["predictions"]]
-    assert scores["predictions"] == close
+    pairs = zip(scores["predictions"], expected["predictions"], strict=True)
+    for (label, *numbers), (released_label, *released_numbers) in pairs:
+        assert label == released_label
+        # Batch norm is folded into the convolutions to predict, which changes fp32's last digits.
+        assert numbers == pytest.approx(released_numbers, rel=1e-5, abs=1e-4)
 
 
 @pytest.mark.parametrize("name", scenarios.RUNS)
