@@ -53,9 +53,9 @@ def assert_same_finish(run, expected):
             assert row.keys() >= released_row.keys()
             # An untrained detector's scores nearly tie, so rounding in an update can reorder them
             # and move its AP. `assert_same_scores` compares AP, on equal weights.
-            names = [name for name in released_row if not name.startswith("val_ap")]
-            found, released = ({name: each[name] for name in names} for each in (row, released_row))
-            assert found == pytest.approx(released, rel=1e-4, abs=1e-3)
+            for name, released in released_row.items():
+                if not name.startswith("val_ap"):
+                    assert row[name] == pytest.approx(released, rel=1e-4, abs=1e-3), name
 
 
 def assert_same_scores(scores, expected):
